@@ -1,0 +1,46 @@
+"""Prints 'N passed, N failed' for one `bazel test --build_event_json_file=FILE`, counting cases and not targets.
+
+The events name this run's results. bazel-testlogs also holds those of earlier runs.
+"""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+from xml.etree import ElementTree
+
+
+def outcome(case: ElementTree.Element) -> str:
+    children = {child.tag for child in case}
+    if children & {"failure", "error"}:
+        return "failed"
+    return "skipped" if "skipped" in children else "passed"
+
+
+def count_cases(result: dict[str, Any]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for output in result.get("testActionOutput", []):
+        if output["name"] == "test.xml":
+            report = ElementTree.parse(unquote(urlparse(output["uri"]).path))
+            counts.update(outcome(case) for case in report.iter("testcase"))
+    # A process can crash at exit, after pytest has written a clean report.
+    if result["status"] != "PASSED" and not counts["failed"]:
+        counts["failed"] = 1
+    return counts
+
+
+def summarize(events_file: Path) -> str:
+    counts: Counter[str] = Counter()
+    for event in map(json.loads, events_file.read_text().splitlines()):
+        if "testResult" in event:
+            counts += count_cases(event["testResult"])
+        elif "targetCompleted" in event["id"] and "completed" in event and not event["completed"].get("success"):
+            counts["failed"] += 1  # It did not build.
+    skipped = f", {counts['skipped']} skipped" if counts["skipped"] else ""
+    return f"{counts['passed']} passed, {counts['failed']} failed{skipped}"
+
+
+if __name__ == "__main__":
+    print(summarize(Path(sys.argv[1])))
