@@ -1,6 +1,7 @@
 """The training text: Python's language reference, or a file in any Unicode encoding."""
 
 import codecs
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -34,6 +35,7 @@ def read_text(path: Path, min_length: int) -> str:
         cause = f"{error.reason} at byte {error.start}"
         raise TextError(f"{path}: not {encoding} text: {cause}. Save it as UTF-8.") from error
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = unicodedata.normalize("NFC", text)  # An accented letter is one token, however it was saved.
     if "\0" in text:
         raise TextError(f"{path}: not text: it holds NUL characters.")
     if not text.strip():

@@ -45,6 +45,13 @@ def test_encodings_and_line_endings_give_the_same_text(tmp_path, mark, encoding,
     assert read_text(path, min_length=len(TEXT)) == TEXT
 
 
+def test_a_letter_and_its_combining_accent_are_one_character(tmp_path):
+    path = tmp_path / "book.txt"
+    path.write_text("cafe\u0301", encoding="utf-8")
+
+    assert read_text(path, min_length=1) == "caf\u00e9"
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
