@@ -1,0 +1,43 @@
+// Keeps scaled_dot_product_attention as one op, where it would otherwise decay into bmm and softmax.
+#include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/library.h>
+
+namespace torch_tpu {
+namespace {
+
+// PyTorch's own formula serves the rest: it broadcasts, names bad arguments, and has every kind of derivative.
+bool CanFuse(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+             const std::optional<at::Tensor>& mask, bool is_causal, bool grouped) {
+  for (const at::Tensor* tensor : {&query, &key, &value}) {
+    if (tensor->is_nested() || tensor->dim() != 4 || !tensor->is_floating_point() || tensor->sym_numel() == 0 ||
+        tensor->sym_size(0) != query.sym_size(0) || tensor->_fw_grad(0).defined()) {
+      return false;
+    }
+  }
+  if (mask && (is_causal || mask->requires_grad() || mask->dim() > 4)) return false;
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) return false;
+  const bool heads_fit = grouped ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1);
+  return heads_fit && key.sym_size(1) == value.sym_size(1) && key.sym_size(2) == value.sym_size(2) &&
+         query.sym_size(3) == key.sym_size(3);
+}
+
+int64_t ChooseBackend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                      const std::optional<at::Tensor>& mask, double /*dropout*/, bool is_causal,
+                      std::optional<double> /*scale*/, bool grouped) {
+  const at::Context& context = at::globalContext();
+  const bool wanted = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
+                      context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
+  const bool fuse = wanted && CanFuse(query, key, value, mask, is_causal, grouped);
+  return static_cast<int64_t>(fuse ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&ChooseBackend);
+  m.impl("_fused_sdp_choice", TORCH_FN(ChooseBackend));
+}
+
+}  // namespace
+}  // namespace torch_tpu

@@ -1,0 +1,159 @@
+#include "torch_tpu/csrc/aten/kernel.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/CPUFallback.h>
+#include <ATen/native/Resize.h>
+#include <torch/library.h>
+
+#include <set>
+
+#include "torch_tpu/csrc/aten/arguments.h"
+#include "torch_tpu/csrc/aten/copy.h"
+#include "torch_tpu/csrc/aten/inference.h"
+#include "torch_tpu/csrc/aten/plan_cache.h"
+#include "torch_tpu/csrc/aten/record.h"
+#include "torch_tpu/csrc/device/devices.h"
+#include "torch_tpu/csrc/device/plain_dispatch.h"
+#include "torch_tpu/csrc/graph/capture.h"
+#include "torch_tpu/csrc/graph/pending.h"
+
+namespace torch_tpu {
+namespace {
+
+using Kind = OpPlan::Kind;
+
+Frontend* frontend = nullptr;
+auto* const op_plans = new PlanCache<c10::OperatorHandle, OpPlan>;
+
+std::shared_ptr<const OpPlan> PlanOf(const c10::OperatorHandle& op) {
+  return op_plans->Get(op, [&] { return frontend->PlanOp(op); });
+}
+
+void RunOnCpu(const c10::OperatorHandle& op, Stack& stack) {
+  Capture::Refuse("a fallback of " + c10::toString(op.operator_name()));
+  frontend->NoteFallback(op);
+  const PlainDispatch plain;
+  for (auto argument = stack.end() - static_cast<ptrdiff_t>(op.schema().arguments().size()); argument != stack.end();
+       ++argument) {
+    TORCH_CHECK(!argument->isGenerator(), op.schema().name(), " runs on the CPU, where it cannot use a tpu generator.");
+  }
+  at::native::cpu_fallback(op, &stack, /*error_on_views=*/true);
+}
+
+// Serves an op that is not derived from another. Returns false, leaving the stack alone, if only the CPU can.
+bool Serve(const c10::OperatorHandle& op, const OpPlan& plan, c10::DeviceIndex device, Stack& stack) {
+  if (plan.kind == Kind::kKernel) {
+    frontend->RunKernel(plan.kernel, op, stack);
+    return true;
+  }
+  if (plan.kind != Kind::kRecord) return false;
+  const auto call = Record(op, plan, device, stack);
+  if (call->kind == Kind::kKernel) frontend->RunKernel(call->kernel, op, stack);
+  return call->kind != Kind::kFallback;
+}
+
+void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination,
+                 const at::Tensor& result) {
+  const at::ScalarType from = result.scalar_type();
+  const at::ScalarType to = destination.scalar_type();
+  TORCH_CHECK(!plan.exact_dtype || from == to, "Expected out tensor to have dtype ", from, ", but got ", to,
+              " instead");
+  TORCH_CHECK(c10::canCast(from, to), "result type ", from, " can't be cast to the desired output type ", to);
+  if (plan.kind == Kind::kInPlace) {
+    TORCH_CHECK(destination.sizes() == result.sizes(), "output with shape ", destination.sizes(),
+                " doesn't match the broadcast shape ", result.sizes());
+  } else if (const PlainDispatch plain; at::native::resize_output(destination, result.sizes())) {
+    destination.as_strided_(result.sizes(), result.strides());
+  }
+  if (!plan.may_self_overlap) at::assert_no_internal_overlap(destination);
+  for (const c10::IValue& input : inputs) {
+    ForEachTensor(input, [&](const at::Tensor& tensor) {
+      if (plan.no_aliasing) {
+        at::assert_no_overlap(destination, tensor);
+      } else if (!plan.may_self_overlap) {
+        at::assert_no_partial_overlap(destination, tensor);
+      }
+    });
+  }
+  CopyOnDevice(destination, result);
+}
+
+// Serves an in-place or out= op: its functional form, then a write to each destination.
+bool ServeVariant(const c10::OperatorHandle& op, const OpPlan& plan, c10::DeviceIndex device, Stack& stack) {
+  const c10::OperatorHandle& functional = *plan.functional;
+  const size_t count = op.schema().arguments().size();
+  const size_t written = functional.schema().returns().size();
+  const auto arguments = torch::jit::last(stack, count);
+  const bool in_place = plan.kind == Kind::kInPlace;
+  const auto destinations = in_place ? arguments.slice(0, 1) : arguments.slice(count - written);
+  const auto inputs = in_place ? arguments.slice(1) : arguments.slice(0, count - written);
+  for (const c10::IValue& destination : destinations) {
+    if (destination.toTensor().device() != c10::Device(kTpu, device)) {
+      RaiseMixedDevices(op, device, destination.toTensor());
+    }
+  }
+
+  const Capture* capture = Capture::Current();
+  if (capture == nullptr || capture->checked_op != op.schema().name()) {
+    Stack call;
+    call.reserve(plan.sources.size() + written);
+    for (size_t i = 0; i < plan.sources.size(); ++i) {
+      const int source = plan.sources[i];
+      call.push_back(source >= 0                    ? arguments[source]
+                     : source == OpPlan::kOutDevice ? c10::IValue(c10::Device(kTpu, device))
+                                                    : *functional.schema().arguments()[i].default_value());
+    }
+    if (plan.dtype_argument >= 0 && call[plan.dtype_argument].isNone()) {
+      call[plan.dtype_argument] = destinations[0].toTensor().scalar_type();
+    }
+    if (!Serve(functional, *PlanOf(functional), device, call)) return false;
+    for (size_t i = 0; i < written; ++i) {
+      if (call[i].toTensor().defined()) WriteResult(plan, inputs, destinations[i].toTensor(), call[i].toTensor());
+    }
+  }
+  const auto first = stack.end() - static_cast<ptrdiff_t>(count);
+  if (in_place) {
+    stack.erase(first + 1, stack.end());
+  } else {
+    stack.erase(first, stack.end() - static_cast<ptrdiff_t>(written));
+  }
+  return true;
+}
+
+void Kernel(const c10::OperatorHandle& op, Stack* stack) {
+  GetRuntime();
+  const auto plan = PlanOf(op);
+  const c10::DeviceIndex device = DeviceOfCall(torch::jit::last(*stack, op.schema().arguments().size()));
+  const bool served = plan->functional ? ServeVariant(op, *plan, device, *stack) : Serve(op, *plan, device, *stack);
+  if (!served) RunOnCpu(op, *stack);
+  FinishOp(device);
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&Kernel>()); }
+
+}  // namespace
+
+void SetFrontend(Frontend* installed) { frontend = installed; }
+Frontend& GetFrontend() { return *frontend; }
+
+void RegisterKernels(const std::vector<std::string>& names) {
+  static auto* libraries = new std::map<std::string, torch::Library>;
+  const std::set<std::string> wanted(names.begin(), names.end());
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) continue;
+    const std::string full_name = c10::toString(name);
+    if (!wanted.contains(full_name) && !IsStructured(*op)) continue;
+    const std::string space(*name.getNamespace());
+    libraries->try_emplace(space, torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1, __FILE__, __LINE__)
+        .first->second.impl(full_name.c_str(), torch::CppFunction::makeFromBoxedFunction<&Kernel>());
+  }
+}
+
+void ForgetPlans() {
+  op_plans->Clear();
+  ForgetCallPlans();
+}
+
+}  // namespace torch_tpu

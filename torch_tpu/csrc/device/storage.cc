@@ -1,0 +1,168 @@
+#include "torch_tpu/csrc/device/storage.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "torch_tpu/csrc/device/devices.h"
+#include "torch_tpu/csrc/device/plain_dispatch.h"
+#include "torch_tpu/csrc/graph/capture.h"
+#include "torch_tpu/csrc/graph/pending.h"
+#include "torch_tpu/csrc/graph/view.h"
+
+namespace torch_tpu {
+namespace {
+
+constexpr uintptr_t kAlignment = 512;
+std::atomic<uintptr_t> next_address = uintptr_t{1} << 57;  // Above any real address.
+
+struct Usage {
+  std::atomic<int64_t> current = 0;
+  std::atomic<int64_t> peak = 0;
+};
+std::array<Usage, kMaxDevices> usage;
+
+// Storages made while capturing stand for memory that is never allocated.
+struct CountedState : StorageState {
+  int64_t counted_bytes = 0;
+};
+
+void Free(void* context) {
+  const std::unique_ptr<CountedState> state(static_cast<CountedState*>(static_cast<StorageState*>(context)));
+  usage[state->device].current.fetch_sub(state->counted_bytes, std::memory_order_relaxed);
+  const ValuePtr& value = state->contents.value;
+  if (value && value->state() == Value::State::kReady && value.use_count() > 1) {
+    NotePinned(state->device, state->counted_bytes);
+  }
+}
+
+c10::DataPtr Allocate(c10::DeviceIndex device, Contents contents) {
+  const int64_t nbytes = contents.type->nbytes;
+  auto* state = new CountedState;
+  state->device = device;
+  state->address = next_address.fetch_add((nbytes / kAlignment + 1) * kAlignment, std::memory_order_relaxed);
+  state->Assign(std::move(contents));
+  if (Capture::Current() == nullptr) {
+    state->counted_bytes = nbytes;
+    const int64_t now = usage[device].current.fetch_add(nbytes, std::memory_order_relaxed) + nbytes;
+    if (now > usage[device].peak.load(std::memory_order_relaxed)) usage[device].peak = now;
+  }
+  void* data = nbytes > 0 ? reinterpret_cast<void*>(state->address) : nullptr;
+  return {data, static_cast<StorageState*>(state), Free, c10::Device(kTpu, device)};
+}
+
+c10::DataPtr AllocateBytes(c10::DeviceIndex device, size_t nbytes) {
+  c10::DataPtr data = Allocate(device, {FlatType(c10::kByte, static_cast<int64_t>(nbytes)), {}});
+  static_cast<StorageState*>(data.get_context())->untyped = true;
+  return data;
+}
+
+class Allocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t nbytes) override {
+    GetRuntime();
+    return AllocateBytes(ResolveDevice(std::nullopt), nbytes);
+  }
+
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*nbytes*/) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "Memory on the tpu device cannot be copied by address.");
+  }
+
+  bool initialized() override { return RuntimeStarted(); }
+  void emptyCache(c10::MempoolId_t /*pool*/) override { GetRuntime().Collect(); }
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
+  void resetPeakStats(c10::DeviceIndex device) override { UsageOf(device).peak = UsageOf(device).current.load(); }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto* bytes : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes, &stats.requested_bytes}) {
+      auto& all = (*bytes)[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
+      all.current = UsageOf(device).current;
+      all.peak = UsageOf(device).peak;
+    }
+    return stats;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    const auto used = static_cast<size_t>(UsageOf(device).current.load());
+    const size_t total = GetRuntime().Capacity(ResolveDevice(c10::Device(kTpu, device)));
+    return {total - std::min(total, used), total};
+  }
+
+ private:
+  static Usage& UsageOf(c10::DeviceIndex device) { return usage[ResolveDevice(c10::Device(kTpu, device))]; }
+};
+
+Allocator* const allocator = new Allocator;
+REGISTER_ALLOCATOR(kTpu, allocator)
+
+}  // namespace
+
+StorageState& StorageState::Of(const c10::Storage& storage) {
+  TORCH_CHECK(storage && storage.data_ptr().get_deleter() == Free,
+              "A tensor on the tpu device has a storage that the device did not allocate.");
+  return *static_cast<StorageState*>(storage.data_ptr().get_context());
+}
+
+void StorageState::Assign(Contents next) {
+  if (next.value) next.value->storage_id.store(address, std::memory_order_relaxed);
+  contents = std::move(next);
+  untyped = false;
+  staged.reset();
+}
+
+c10::Storage NewStorage(c10::DeviceIndex device, Contents contents) {
+  const auto nbytes = static_cast<size_t>(contents.type->nbytes);
+  return {c10::Storage::use_byte_size_t(), nbytes, Allocate(device, std::move(contents)), allocator, true};
+}
+
+void ResizeStorage(const c10::Storage& storage, size_t nbytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const size_t old_nbytes = storage.nbytes();
+  if (nbytes == old_nbytes) return;
+  const StorageState& state = StorageState::Of(storage);
+  const c10::Storage other(c10::Storage::use_byte_size_t(), nbytes, AllocateBytes(state.device, nbytes), allocator);
+  const auto kept = static_cast<int64_t>(std::min(nbytes, old_nbytes));
+  if (kept > 0 && (state.contents.value || state.staged)) {
+    const PlainDispatch plain;
+    const TypePtr type = FlatType(state.contents.type->dtype, kept);
+    const auto front = [&](const c10::Storage& of) {
+      return at::empty({0}, at::device(storage.device()).dtype(type->dtype)).set_(of, 0, type->shape);
+    };
+    front(other).copy_(front(storage));
+  }
+  other.set_data_ptr_noswap(storage.set_data_ptr(std::move(other.mutable_data_ptr())));
+  storage.set_nbytes(nbytes);
+}
+
+Contents ReadContents(const at::TensorBase& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  StorageState& state = StorageState::Of(storage);
+  const auto nbytes = static_cast<int64_t>(storage.nbytes());
+  TORCH_CHECK(tensor.numel() == 0 || (tensor.storage_offset() + Span(tensor)) * tensor.element_size() <= nbytes,
+              "A tensor of sizes ", tensor.sizes(), " reaches beyond its storage of ", nbytes, " bytes.");
+  std::unique_lock lock(GraphLock());
+  if (const auto staged = state.staged) {
+    lock.unlock();
+    const TypePtr type = CoversStorage(tensor) ? DenseType(tensor.scalar_type(), tensor.sizes(), tensor.strides())
+                                               : FlatType(tensor.scalar_type(), nbytes);
+    ValuePtr value = c10::make_intrusive<Value>(type);
+    value->Settle(Value::State::kReady, GetRuntime().Upload(state.device, *type, staged->data()));
+    lock.lock();
+    if (state.staged == staged) state.Assign({type, std::move(value)});
+  }
+  return state.contents;
+}
+
+ValuePtr Upload(c10::DeviceIndex device, const TypePtr& type, const void* data) {
+  ValuePtr value = c10::make_intrusive<Value>(type);
+  if (Capture* capture = Capture::Current()) {
+    capture->constants.emplace_back(value, std::string(static_cast<const char*>(data), type->nbytes));
+  } else {
+    value->Settle(Value::State::kReady, GetRuntime().Upload(device, *type, data));
+  }
+  return value;
+}
+
+}  // namespace torch_tpu

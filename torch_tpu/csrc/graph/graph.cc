@@ -1,0 +1,55 @@
+#include "torch_tpu/csrc/graph/graph.h"
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <algorithm>
+
+namespace torch_tpu {
+
+Graph::Graph(c10::DeviceIndex device, const Nodes& nodes) : device(device), nodes(nodes) {
+  entries_.reserve(2 * nodes.size());
+  for (const Node& node : nodes) {
+    structure.Add(node.signature->structure);
+    shapes.Add(node.signature->shapes);
+    shapes.Add(static_cast<uint64_t>(node.recomputed));
+    for (const ValuePtr& operand : node.operands) {
+      const int32_t reference = Refer(operand.get());
+      operands.push_back(reference);
+      structure.Add(static_cast<uint64_t>(reference));
+    }
+    for (const ValuePtr& result : node.results) {
+      entries_.emplace(result.get(), Entry{static_cast<int32_t>(results.size()), 1});
+      results.push_back(result.get());
+    }
+    ints.insert(ints.end(), node.ints.begin(), node.ints.end());
+    floats.insert(floats.end(), node.floats.begin(), node.floats.end());
+  }
+  shapes.Add(structure);
+
+  const auto held_outside = [&](Value* value) {
+    return c10::raw::intrusive_ptr::use_count(value) > entries_.at(value).holds;
+  };
+  for (Value* result : results) live.push_back(static_cast<char>(held_outside(result)));
+  for (Value* input : inputs) donatable.push_back(static_cast<char>(!held_outside(input)));
+}
+
+int32_t Graph::Refer(Value* value) {
+  if (value == nullptr) return kUndefined;
+  const auto [entry, is_new] = entries_.emplace(value, Entry{~static_cast<int32_t>(inputs.size()), 0});
+  if (is_new) inputs.push_back(value);
+  ++entry->second.holds;
+  return entry->second.reference;
+}
+
+void DropLostNodes(Nodes& nodes) {
+  std::erase_if(nodes, [](const Node& node) {
+    for (const ValuePtr& operand : node.operands) {
+      if (!operand || operand->state() != Value::State::kLost) continue;
+      for (const ValuePtr& result : node.results) result->Settle(Value::State::kLost, operand->handle());
+      return true;
+    }
+    return false;
+  });
+}
+
+}  // namespace torch_tpu

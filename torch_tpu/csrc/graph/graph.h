@@ -1,0 +1,51 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <limits>
+#include <string>
+
+#include "torch_tpu/csrc/graph/node.h"
+
+namespace torch_tpu {
+
+// A run of nodes, numbered and hashed: one program. It borrows the nodes.
+class Graph {
+ public:
+  // A reference is a result's index, the complement of an input's index, or this.
+  static constexpr int32_t kUndefined = std::numeric_limits<int32_t>::min();
+
+  Graph(c10::DeviceIndex device, const Nodes& nodes);
+
+  // The reference to a value, which becomes an input if the graph does not know it.
+  int32_t Refer(Value* value);
+
+  c10::DeviceIndex device;
+  const Nodes& nodes;
+  std::vector<Value*> inputs;
+  std::vector<Value*> results;
+  std::vector<int32_t> operands;  // References, node after node; and so for the next two.
+  std::vector<int64_t> ints;
+  std::vector<double> floats;
+  std::string live;       // A byte a result: whether anything outside the graph holds it.
+  std::string donatable;  // A byte an input: whether nothing outside the graph does.
+  Hash structure;
+  Hash shapes;
+
+  // The runtime's answer. If it gives neither, the graph is numbered and offered again.
+  bool done = false;           // Each live result is settled.
+  std::vector<size_t> splits;  // Run it in parts, which start at these nodes.
+
+ private:
+  struct Entry {
+    int32_t reference;
+    uint32_t holds;  // By the graph's own nodes.
+  };
+  ska::flat_hash_map<Value*, Entry> entries_;
+};
+
+// Removes the nodes that depend on a lost value, and passes its error on to their results.
+void DropLostNodes(Nodes& nodes);
+
+}  // namespace torch_tpu

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <vector>
+
+#include "torch_tpu/csrc/graph/value.h"
+
+namespace torch_tpu {
+
+// What all the calls of an op with the same shapes and static arguments have in common.
+struct Signature {
+  Hash structure;  // Of the op, dtypes and ranks. The same in every process.
+  Hash shapes;     // Of that, the shapes and the static arguments. The same in every process.
+  Handle payload;  // What the lowering knows of it.
+};
+
+// One recorded call.
+struct Node {
+  std::shared_ptr<const Signature> signature;
+  c10::SmallVector<ValuePtr, 3> operands;  // Null where the contents are undefined, or are not read.
+  c10::SmallVector<ValuePtr, 1> results;
+  c10::SmallVector<int64_t, 4> ints;  // An offset an operand, then integer scalars, then a seed and its offset.
+  c10::SmallVector<double, 2> floats;
+  bool recomputed = false;  // Part of a forward pass that activation checkpointing runs again.
+};
+using Nodes = std::vector<Node>;
+
+}  // namespace torch_tpu

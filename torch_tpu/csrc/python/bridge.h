@@ -1,0 +1,45 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "torch_tpu/csrc/graph/view.h"
+
+// What the parts of the extension module share.
+namespace torch_tpu {
+
+namespace py = pybind11;
+
+// Dropping the handle only queues the object; the next Callback releases it, under the GIL.
+Handle ToHandle(py::object object);
+py::handle FromHandle(const Handle& handle);
+
+// The scope of a call into Python: it holds the GIL, and keeps Dynamo from tracing our frames.
+class Callback {
+ public:
+  Callback();
+  ~Callback();
+  Callback(const Callback&) = delete;
+  Callback& operator=(const Callback&) = delete;
+
+  // The function that starts the runtime, and returns the object whose methods the extension calls.
+  static void SetStarter(py::object start);
+  py::handle backend() const;
+
+ private:
+  py::gil_scoped_acquire gil_;
+  py::object frame_hook_;
+};
+
+py::tuple ToTuple(c10::IntArrayRef values);
+py::tuple ToPython(const ArrayType& type);
+py::tuple ToPython(const View& view);
+py::bytes ToPython(const Hash& hash);
+Hash ToHash(const py::handle& digest);
+
+void BindRuntime(py::module_& module);
+void BindFrontend(py::module_& module);
+void BindCapture(py::module_& module);
+
+}  // namespace torch_tpu

@@ -1,0 +1,155 @@
+// The runtime, which is Python, as the graph layer sees it; and graphs as Python sees them.
+#include "torch_tpu/csrc/graph/runtime.h"
+
+#include "torch_tpu/csrc/python/bridge.h"
+
+namespace torch_tpu {
+namespace {
+
+class PythonRuntime final : public Runtime {
+ public:
+  void Start() override { Callback().backend(); }
+  void Collect() override { const Callback callback; }
+  void Wait() override { Callback().backend().attr("wait")(); }
+  size_t Capacity(c10::DeviceIndex device) override {
+    return Callback().backend().attr("capacity")(device).cast<size_t>();
+  }
+  void Run(Graph& graph) override {
+    Callback().backend().attr("run")(py::cast(&graph, py::return_value_policy::reference));
+  }
+
+  Handle Upload(c10::DeviceIndex device, const ArrayType& type, const void* data) override {
+    const Callback callback;
+    return ToHandle(callback.backend().attr("upload")(device, type.dtype, ToTuple(type.shape),
+                                                      py::memoryview::from_memory(data, type.nbytes)));
+  }
+
+  void Download(const Value& value, void* data) override {
+    const Callback callback;
+    callback.backend().attr("download")(FromHandle(value.handle()),
+                                        py::memoryview::from_memory(data, value.type()->nbytes));
+  }
+
+  Handle Transfer(const Value& value, c10::DeviceIndex device) override {
+    const Callback callback;
+    return ToHandle(callback.backend().attr("transfer")(FromHandle(value.handle()), device));
+  }
+
+  void WithoutGil(c10::function_ref<void()> wait) override {
+    std::optional<py::gil_scoped_release> release;
+    if (PyGILState_Check() != 0) release.emplace();
+    wait();
+  }
+};
+
+// The values that a launch read and wrote, so that a fault found later reaches them. It keeps no buffer alive.
+struct Trail {
+  using Values = std::vector<c10::weak_intrusive_ptr<Value>>;
+
+  static void Add(Values& values, Value* value) { values.emplace_back(ValuePtr::reclaim_copy(value)); }
+
+  static std::vector<uintptr_t> Ids(const Values& values) {
+    std::vector<uintptr_t> ids;
+    for (const auto& value : values) ids.push_back(reinterpret_cast<uintptr_t>(value._unsafe_get_target()));
+    return ids;
+  }
+
+  Values inputs;
+  Values outputs;
+  py::object status = py::none();
+};
+
+// The order of a program's arguments and results, converted once.
+struct Ports {
+  std::vector<size_t> inputs;
+  std::vector<size_t> outputs;
+};
+
+// All in one call, with no Python code in between, so that Ctrl-C cannot come between donating and settling.
+void Launch(Graph& graph, const py::handle& execute, const Ports& ports, const py::list& scalars, Trail& trail) {
+  py::list arguments;
+  for (const size_t input : ports.inputs) arguments.append(FromHandle(graph.inputs.at(input)->handle()));
+  for (const py::handle scalar : scalars) arguments.append(scalar);
+  const py::list outputs = execute(arguments).attr("disassemble_into_single_device_arrays")();
+  const auto only_shard = [&](size_t i) { return py::object(py::list(outputs[i])[0]); };
+
+  for (Value* input : graph.inputs) Trail::Add(trail.inputs, input);
+  for (size_t i = 0; i < ports.outputs.size(); ++i) {
+    Value* result = graph.results.at(ports.outputs[i]);
+    result->Settle(Value::State::kReady, ToHandle(only_shard(i)));
+    Trail::Add(trail.outputs, result);
+  }
+  trail.status = only_shard(ports.outputs.size());
+  graph.done = true;
+}
+
+void Fail(Graph& graph, py::object fault) {
+  const Handle handle = ToHandle(std::move(fault));
+  for (Value* result : graph.results) result->Settle(Value::State::kLost, handle);
+  graph.done = true;
+}
+
+template <typename T>
+py::bytes Bytes(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+std::vector<uintptr_t> StorageIds(const std::vector<Value*>& values) {
+  std::vector<uintptr_t> ids;
+  for (const Value* value : values) ids.push_back(value->storage_id);
+  return ids;
+}
+
+py::list Signatures(const Graph& graph) {
+  py::list signatures;
+  for (const Node& node : graph.nodes) signatures.append(FromHandle(node.signature->payload));
+  return signatures;
+}
+
+py::bytes Recomputed(const Graph& graph) {
+  std::string flags;
+  for (const Node& node : graph.nodes) flags.push_back(static_cast<char>(node.recomputed));
+  return flags;
+}
+
+}  // namespace
+
+void BindRuntime(py::module_& module) {
+  SetRuntime(new PythonRuntime);
+  module.attr("UNDEFINED") = Graph::kUndefined;
+
+  py::class_<Ports>(module, "Ports").def(py::init<std::vector<size_t>, std::vector<size_t>>());
+
+  py::class_<Trail>(module, "Trail")
+      .def(py::init<>())
+      .def_readonly("status", &Trail::status)
+      .def("input_ids", [](const Trail& trail) { return Trail::Ids(trail.inputs); })
+      .def("output_ids", [](const Trail& trail) { return Trail::Ids(trail.outputs); })
+      .def("lose", [](const Trail& trail, size_t output, py::object fault) {
+        if (const ValuePtr value = trail.outputs.at(output).lock()) {
+          value->Settle(Value::State::kLost, ToHandle(std::move(fault)));
+        }
+      });
+
+  py::class_<Graph>(module, "Graph")
+      .def_readonly("device", &Graph::device)
+      .def_property_readonly("structure", [](const Graph& graph) { return ToPython(graph.structure); })
+      .def_property_readonly("shapes", [](const Graph& graph) { return ToPython(graph.shapes); })
+      .def_property_readonly("ints", [](const Graph& graph) { return Bytes(graph.ints); })
+      .def_property_readonly("floats", [](const Graph& graph) { return Bytes(graph.floats); })
+      .def_property_readonly(
+          "narrow_floats", [](const Graph& graph) { return Bytes<float>({graph.floats.begin(), graph.floats.end()}); })
+      .def_property_readonly("live", [](const Graph& graph) { return py::bytes(graph.live); })
+      .def_property_readonly("donatable", [](const Graph& graph) { return py::bytes(graph.donatable); })
+      .def("operands", [](const Graph& graph) { return graph.operands; })
+      .def("signatures", Signatures)
+      .def("recomputed", Recomputed)
+      .def("input_storages", [](const Graph& graph) { return StorageIds(graph.inputs); })
+      .def("result_storages", [](const Graph& graph) { return StorageIds(graph.results); })
+      .def("launch", Launch)
+      .def("fail", Fail)
+      .def("skip", [](Graph& graph) { graph.done = true; })
+      .def("split", [](Graph& graph, std::vector<size_t> starts) { graph.splits = std::move(starts); });
+}
+
+}  // namespace torch_tpu
