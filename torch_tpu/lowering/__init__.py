@@ -1,0 +1,1 @@
+"""ATen to StableHLO. Pure: it knows of no device and no cache. Private to the package."""

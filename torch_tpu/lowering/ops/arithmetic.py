@@ -1,0 +1,176 @@
+"""Pointwise arithmetic, comparisons and logic. All take their numbers at run time."""
+
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_tpu.lowering.context import fail_if
+from torch_tpu.lowering.dtypes import convert, is_exact, opmath
+from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, rule, rules
+
+rules(
+    {
+        aten.eq: operator.eq,
+        aten.ne: operator.ne,
+        aten.lt: operator.lt,
+        aten.le: operator.le,
+        aten.gt: operator.gt,
+        aten.ge: operator.ge,
+        aten.maximum: jnp.maximum,
+        aten.minimum: jnp.minimum,
+        aten.clamp_min: jnp.maximum,
+        aten.clamp_max: jnp.minimum,
+        aten.bitwise_and: operator.and_,
+        aten.bitwise_or: operator.or_,
+        aten.bitwise_xor: operator.xor,
+        aten.bitwise_not: operator.invert,
+    },
+    promote=Promotion.COMMON,
+)
+rules(
+    {
+        aten.logical_and: jnp.logical_and,
+        aten.logical_or: jnp.logical_or,
+        aten.logical_xor: jnp.logical_xor,
+        aten.logical_not: jnp.logical_not,
+    }
+)
+rules(
+    {
+        aten.mul: operator.mul,
+        (aten.div.Tensor, aten.div.Scalar): operator.truediv,
+        aten.neg: operator.neg,
+        aten.abs: jnp.abs,
+        aten.reciprocal: jnp.reciprocal,
+    },
+    promote=Promotion.OPMATH,
+)
+
+
+@rule(aten.add, promote=Promotion.OPMATH)
+def add(a: Array, b: Array, alpha: Scalar = 1) -> Array:
+    return a + alpha * b
+
+
+@rule(aten.sub, promote=Promotion.OPMATH)
+def sub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
+    return a - alpha * b
+
+
+@rule(aten.rsub, promote=Promotion.OPMATH)
+def rsub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
+    return b - alpha * a
+
+
+@rule(aten.addcmul, promote=Promotion.OPMATH)
+def addcmul(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
+    return x + value * a * b
+
+
+@rule(aten.addcdiv, promote=Promotion.OPMATH)
+def addcdiv(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
+    return x + value * a / b
+
+
+@rule(aten.lerp, promote=Promotion.OPMATH)
+def lerp(start: Array, end: Array, weight: Scalar) -> Array:
+    # Measuring from the nearer end makes both ends exact.
+    return jnp.where(jnp.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+@rule(aten.clamp, promote=Promotion.COMMON)
+def clamp(x: Array, low: Scalar | None, high: Scalar | None) -> Array:
+    return jnp.clip(x, low, high)
+
+
+def _divisor(a: Array, b: Array) -> Array:
+    if is_exact(b.dtype) and a.size:
+        fail_if(b == 0, RuntimeError, "ZeroDivisionError")
+    return b
+
+
+@rule(aten.fmod, promote=Promotion.COMMON)
+def fmod(a: Array, b: Array) -> Array:
+    return lax.rem(*jnp.broadcast_arrays(a, _divisor(a, b)))
+
+
+@rule(aten.remainder, promote=Promotion.COMMON)
+def remainder(a: Array, b: Array) -> Array:
+    rest = fmod(a, b)
+    return jnp.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@rule(aten.floor_divide, promote=Promotion.OPMATH)
+def floor_divide(a: Array, b: Array) -> Array:
+    if is_exact(a.dtype):
+        return jnp.floor_divide(a, _divisor(a, b))
+    quotient = jnp.floor_divide(a, b)
+    return jnp.where(b == 0, a / b, jnp.where(quotient == 0, jnp.copysign(quotient, a / b), quotient))
+
+
+@rule(aten.div.Tensor_mode, aten.div.Scalar_mode, promote=Promotion.OPMATH)
+def rounded_divide(a: Array, b: Array, *, rounding_mode: str | None, out: Template) -> Array:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    quotient = lax.div(*jnp.broadcast_arrays(a, _divisor(a, b)))
+    return quotient if rounding_mode is None or is_exact(a.dtype) else jnp.trunc(quotient.astype(out.dtype))
+
+
+_EXACT_POWERS = {
+    1: lambda x: x,
+    2: jnp.square,
+    3: lambda x: x * x * x,
+    0.5: jnp.sqrt,
+    -0.5: lax.rsqrt,
+    -1: jnp.reciprocal,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@rule(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=Promotion.OPMATH)
+def power(base: Array, exponent: Array) -> Array:
+    if not is_exact(base.dtype):
+        return jnp.where(exponent == 0, 1, jnp.power(base, exponent))
+    if base.dtype == jnp.bool_:
+        return base | ~exponent
+    base, exponent = jnp.broadcast_arrays(base, exponent)
+
+    # jnp.power looks at only six bits of the exponent.
+    def next_bit(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, square, rest = state
+        return jnp.where(rest & 1, result * square, result), square * square, rest >> 1
+
+    product = lax.fori_loop(0, 8 * base.dtype.itemsize, next_bit, (jnp.ones_like(base), base, exponent))[0]
+    inverse = jnp.where(jnp.abs(base) == 1, jnp.where(exponent & 1, base, 1), 0)
+    return jnp.where(exponent < 0, inverse, product)
+
+
+@rule(aten.pow.Tensor_Scalar, specialize=tuple(_EXACT_POWERS))
+def power_of_number(base: Array, exponent: Scalar, *, out: Template) -> Array:
+    base = convert(base, opmath(out.dtype))
+    if isinstance(exponent, int | float) and exponent in _EXACT_POWERS and base.dtype != jnp.bool_:
+        return _EXACT_POWERS[exponent](base)
+    return power(base, convert(exponent, base.dtype))
+
+
+def _check_condition(condition: torch.Tensor, *_: Any) -> None:
+    if condition.dtype not in (torch.bool, torch.uint8):
+        raise RuntimeError(f"where expected condition to be a boolean tensor, but got dtype {condition.dtype}")
+
+
+@rule(aten.where.self, check=_check_condition)
+def where(condition: Array, a: Array, b: Array, *, out: Template) -> Array:
+    return jnp.where(condition, convert(a, out.dtype), convert(b, out.dtype))
+
+
+def _check_mask(x: torch.Tensor, mask: torch.Tensor, value: Any) -> None:
+    if mask.dtype is not torch.bool:
+        raise RuntimeError(f"masked_fill only supports boolean masks, but got mask with dtype {mask.dtype}")
+
+
+@rule(aten.masked_fill, check=_check_mask)
+def masked_fill(x: Array, mask: Array, value: Scalar) -> Array:
+    return jnp.where(mask, convert(value, x.dtype), x)

@@ -1,0 +1,131 @@
+"""Scaled dot-product attention as one op, forward and backward. csrc/aten/attention.cc decides when it is used."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_tpu.lowering.dtypes import opmath, widen
+from torch_tpu.lowering.ops.matmul import passes
+from torch_tpu.lowering.registry import Template, aten, rule
+
+
+def _einsum(spec: str, a: Array, b: Array, precision: lax.Precision) -> Array:
+    a = a.astype(b.dtype)
+    return jnp.einsum(spec, a, b, precision=passes(b, precision), preferred_element_type=opmath(b.dtype))
+
+
+def _grouped(x: Array, key: Array) -> Array:
+    """Folds the query heads that share a key head into the sequence axis: [batch, key heads, rows, width]."""
+    return x.reshape(*key.shape[:2], -1, x.shape[-1])
+
+
+def _scores(
+    query: Array, key: Array, bias: Array | None, is_causal: bool, scale: float, precision: lax.Precision
+) -> Array:
+    scores = _einsum("bhqd,bhkd->bhqk", _grouped(query, key), key, precision).reshape(*query.shape[:3], -1) * scale
+    if is_causal:
+        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
+    return scores if bias is None else scores + bias.astype(scores.dtype)
+
+
+def _dropout(x: Array, p: float, rng: Array | None) -> Array:
+    if rng is None:
+        return x
+    return jnp.where(jax.random.uniform(rng, x.shape, jnp.float32) >= p, x * (1 / (1 - p) if p < 1 else 0), 0)
+
+
+def _scale(query: Array, scale: float | None) -> float:
+    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+
+
+def _attention_meta(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: Any, *rest: Any, **_: Any
+) -> Any:
+    scores = (*query.shape[:3], key.shape[2])
+    if bias is not None and torch.broadcast_shapes(bias.shape, scores) != scores:
+        raise RuntimeError(f"A mask of shape {list(bias.shape)} does not fit attention scores of shape {list(scores)}")
+    if not 0 <= rest[0] <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {rest[0]}")
+    # The result is laid out like the query, so that merging its heads afterwards is a view.
+    order = sorted(range(3), key=lambda d: -query.stride(d)) + [3]
+    out = torch.empty_permuted((*query.shape[:3], value.shape[3]), order, dtype=query.dtype, device="meta")
+    log_sum = torch.empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32), device="meta")
+    word = torch.empty((), dtype=torch.int64, device="meta")
+    return out, log_sum, None, None, query.shape[2], key.shape[2], word, word, None
+
+
+@rule(
+    aten._scaled_dot_product_fused_attention_overrideable,
+    meta=_attention_meta,
+    random_when=lambda query, key, value, bias, dropout_p, *_, **__: dropout_p > 0,
+)
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None,
+    rng: Array | None,
+    precision: lax.Precision,
+) -> tuple[Any, ...]:
+    scores = _scores(query, key, bias, is_causal, _scale(query, scale), precision)
+    # A row that is masked whole gives zeros, as on the CPU.
+    peak = scores.max(-1, keepdims=True)
+    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    out = _einsum("bhqk,bhkd->bhqd", _grouped(_dropout(weights, dropout_p, rng), key), value, precision)
+    out = out.reshape(*query.shape[:3], -1) / total
+    # The backward pass gets the random key's two words in place of a seed and an offset.
+    high, low = (0, 0) if rng is None else jax.random.key_data(rng)
+    return out, (peak + jnp.log(total))[..., 0], None, None, None, None, high, low, None
+
+
+def _backward_meta(grad: torch.Tensor, *arguments: Any, **_: Any) -> Any:
+    return *(torch.empty_like(x, device="meta") for x in arguments[:3]), None
+
+
+@rule(aten._scaled_dot_product_fused_attention_overrideable_backward, meta=_backward_meta)
+def attention_backward(
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None,
+    wanted: Sequence[bool],
+    output: Array,
+    log_sum: Array,
+    query_starts: Template | None,
+    key_starts: Template | None,
+    query_length: int,
+    key_length: int,
+    dropout_p: float,
+    is_causal: bool,
+    high: Array,
+    low: Array,
+    *,
+    scale: float | None,
+    precision: lax.Precision,
+) -> tuple[Array, Array, Array, None]:
+    scale = _scale(query, scale)
+    words = jnp.stack([high, low]).astype(jnp.uint32)
+    rng = jax.random.wrap_key_data(words, impl="threefry2x32") if dropout_p > 0 else None
+    weights = jnp.exp(_scores(query, key, bias, is_causal, scale, precision) - log_sum[..., None])
+    grad_value = _einsum(
+        "bhqk,bhqd->bhkd", _grouped(_dropout(weights, dropout_p, rng), key), _grouped(grad, key), precision
+    )
+    grad_weights = _einsum("bhqd,bhkd->bhqk", _grouped(grad, key), value, precision).reshape(weights.shape)
+    mean = (widen(grad) * widen(output)).sum(-1, keepdims=True)
+    grad_scores = _grouped(weights * (_dropout(grad_weights, dropout_p, rng) - mean) * scale, key)
+    grad_query = _einsum("bhqk,bhkd->bhqd", grad_scores, key, precision).reshape(query.shape)
+    return grad_query, _einsum("bhqk,bhqd->bhkd", grad_scores, _grouped(query, key), precision), grad_value, None

@@ -1,0 +1,41 @@
+"""Ops that move elements without computing on them."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from torch_tpu.lowering.dtypes import convert
+from torch_tpu.lowering.registry import Scalar, Template, aten, rule
+
+
+@rule(aten.cat)
+def cat(tensors: Sequence[Array], dim: int, *, out: Template) -> Array:
+    # An empty vector may stand among tensors of any rank.
+    return jnp.concatenate([convert(x, out.dtype) for x in tensors if x.size], dim)
+
+
+@rule(aten.flip)
+def flip(x: Array, dims: Sequence[int]) -> Array:
+    return jnp.flip(x, dims) if x.ndim else x
+
+
+@rule(aten.constant_pad_nd)
+def constant_pad(x: Array, pad: Sequence[int], value: Scalar) -> Array:
+    widths = [(low, high, 0) for low, high in zip(pad[::2], pad[1::2], strict=True)]
+    return lax.pad(x, convert(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(widths)) + widths[::-1])
+
+
+def _diagonals(x: Array) -> Array:
+    """Which diagonal each element is on."""
+    return lax.broadcasted_iota(jnp.int64, x.shape[-2:], 1) - lax.broadcasted_iota(jnp.int64, x.shape[-2:], 0)
+
+
+@rule(aten.tril)
+def tril(x: Array, diagonal: Scalar) -> Array:
+    return jnp.where(_diagonals(x) <= diagonal, x, jnp.zeros_like(x))
+
+
+@rule(aten.triu)
+def triu(x: Array, diagonal: Scalar) -> Array:
+    return jnp.where(_diagonals(x) >= diagonal, x, jnp.zeros_like(x))

@@ -1,0 +1,85 @@
+"""A rule bound to the static arguments of one call."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_tpu.lowering.dtypes import convert, opmath, to_jax
+from torch_tpu.lowering.ir import Inputs, View
+from torch_tpu.lowering.registry import Promotion, Rule
+
+# PyTorch uses these to place and lay out the result, which is settled before a rule runs.
+_PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "generator"}
+_PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
+
+
+class Slot(NamedTuple):
+    """Stands among the arguments for what changes from call to call."""
+
+    kind: str  # "operand", "int" or "float".
+    position: int
+
+
+def random_key(seed: Array, offset: Array) -> Array:
+    """Threefry gives unrelated streams for any two keys, so it is enough to keep the keys of all draws apart."""
+    word = seed.astype(jnp.uint64) + offset.astype(jnp.uint64) * jnp.uint64(0x9E3779B97F4A7C15)
+    halves = jnp.stack([word >> jnp.uint64(32), word]).astype(jnp.uint32)
+    return jax.random.wrap_key_data(halves, impl="threefry2x32")
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleCall:
+    rule: Rule
+    schema: torch.FunctionSchema
+    arguments: Sequence[Any]
+    operands: Sequence[View]
+    returns: Sequence[Any]  # For each of the op's returns: a View, a list of them, or None for anything else.
+    common_dtype: torch.dtype | None
+    precision: int
+
+    def __call__(self, inputs: Inputs) -> list[Any]:
+        positional, keywords = [], {}
+        for argument, value in zip(self.schema.arguments, self.arguments, strict=True):
+            # Only tensors and Scalars take part in type promotion: a dim or a flag does not.
+            promoted = self.common_dtype if any(kind in str(argument.type) for kind in ("Tensor", "number")) else None
+            if not argument.kwarg_only:
+                positional.append(self._fill(value, inputs, promoted))
+            elif argument.name in self.rule.parameters or argument.name not in _PLACEMENT:
+                keywords[argument.name] = self._fill(value, inputs, promoted)
+        if self.rule.takes("out"):
+            templates = jax.tree.map(lambda view: view.template, self.returns, is_leaf=lambda x: isinstance(x, View))
+            keywords["out"] = templates[0] if len(templates) == 1 else templates
+        if self.rule.takes("rng"):
+            keywords["rng"] = random_key(*inputs.random) if inputs.random else None
+        if self.rule.takes("precision"):
+            keywords["precision"] = _PRECISIONS[self.precision]
+
+        returned = self.rule.function(*positional, **keywords)
+        values = [returned] if len(self.returns) + len(self.rule.mutates) == 1 else list(returned or ())
+        results: list[Any] = []
+        for expected, value in zip(self.returns, values, strict=False):
+            if expected is not None:
+                results += [value] if isinstance(expected, View) else value
+        return results + jax.tree.leaves(values[len(self.returns) :])
+
+    def _fill(self, value: Any, inputs: Inputs, promoted: torch.dtype | None) -> Any:
+        if isinstance(value, list):
+            return [self._fill(item, inputs, promoted) for item in value]
+        is_tensor = isinstance(value, Slot) and value.kind == "operand"
+        if isinstance(value, Slot):
+            source: Any = {"operand": inputs.operands, "int": inputs.ints, "float": inputs.floats}[value.kind]
+            if is_tensor and source[value.position] is None:
+                return self.operands[value.position].template
+            value = source[value.position]
+        if promoted is None or value is None:
+            return value
+        common = to_jax(promoted)
+        if self.rule.promote is Promotion.COMMON:
+            return convert(value, common)
+        # A tensor is rounded to the common dtype first. A number is not: the CPU keeps all its digits.
+        return convert(convert(value, common) if is_tensor else value, opmath(common))
