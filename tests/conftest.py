@@ -1,0 +1,27 @@
+"""Every test forbids the CPU fallback, and none touches the user's compile cache or the cloud's metadata service."""
+
+import os
+
+import pytest
+
+from _torch_tpu_autoload import find_chips
+
+if not find_chips():
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
+os.environ.setdefault("TORCH_TPU_CACHE_DIR", "")
+os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(params=["DEFER_AND_FUSE", "DEFER_NEVER", "DEFER_NEVER_AND_LAUNCH_BLOCKING"])
+def eager_mode(request):
+    """Runs the test in each eager mode."""
+    import torch
+
+    import torch_tpu  # noqa: F401
+
+    with torch.tpu.eager_mode(torch.tpu.EagerMode[request.param]):
+        yield torch.tpu.EagerMode[request.param]

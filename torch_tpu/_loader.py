@@ -1,0 +1,27 @@
+"""Registers the device with PyTorch. This is quick, and imports neither JAX nor Dynamo."""
+
+import torch
+
+from torch_tpu import _C, _settings, device
+from torch_tpu._import_hook import after_import
+from torch_tpu.device import _startup
+
+
+def load() -> None:
+    _settings.validate()
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        raise ImportError(f"PyTorch has room for one out-of-tree device, and '{taken}' has taken it before 'tpu'.")
+    torch.utils.rename_privateuse1_backend("tpu")
+    _startup.configure()
+    _C.install(_startup.start)
+    torch._register_device_module("tpu", device)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.set_autocast_dtype("tpu", torch.bfloat16)
+    after_import("torch._dynamo", _register_compiler)
+
+
+def _register_compiler() -> None:
+    from torch_tpu.compile import _registration
+
+    _registration.register()

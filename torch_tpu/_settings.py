@@ -1,0 +1,83 @@
+"""Every environment variable that the package reads."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# The smallest slice of each generation that libtpu can describe without the hardware.
+TOPOLOGIES = {"v5e": "v5e:2x4", "v5p": "v5p:2x2x1", "v6e": "v6e:2x4", "tpu7x": "tpu7x:2x2x1"}
+
+ALL: list["Setting"] = []
+
+
+class Setting(Generic[T]):
+    """An environment variable. `parse` raises ValueError or KeyError for anything but what `expected` describes."""
+
+    def __init__(self, name: str, parse: Callable[[str], T], default: str, expected: str) -> None:
+        self.name = name
+        self._parse = parse
+        self._default = default
+        self._expected = expected
+        ALL.append(self)
+
+    def get(self) -> T:
+        text = os.environ.get(self.name) or self._default
+        try:
+            return self._parse(text)
+        except (ValueError, KeyError):
+            raise ValueError(f"{self.name}={text!r} is not valid. It must be {self._expected}.") from None
+
+
+def _choice(name: str, values: dict[str, T], default: str) -> Setting[T]:
+    return Setting(name, values.__getitem__, default, "one of " + ", ".join(filter(None, values)))
+
+
+def _platform(text: str) -> str:
+    if text not in ("", "tpu", "cpu") and not os.path.isfile(text):
+        raise ValueError
+    return text
+
+
+def _device_count(text: str) -> int:
+    if not 1 <= int(text) <= 64:
+        raise ValueError
+    return int(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+) ?(?:([KMGT])I?B?)?", text.upper())
+    if match is None:
+        raise ValueError
+    return int(match[1]) * 1024 ** " KMGT".index(match[2] or " ")
+
+
+def _folder(text: str) -> Path | None:
+    if text and os.path.exists(text) and not os.path.isdir(text):
+        raise ValueError
+    return Path(text).expanduser().absolute() if text else None
+
+
+def _cache_folder(text: str) -> Path | None:
+    if "TORCH_TPU_CACHE_DIR" in os.environ:
+        return _folder(text)
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache")) / "torch_tpu"
+
+
+PLATFORM = Setting("TORCH_TPU_PLATFORM", _platform, "", "tpu, cpu, or the path of a PJRT plugin file that exists")
+CPU_DEVICES = Setting("TORCH_TPU_CPU_DEVICES", _device_count, "1", "a whole number from 1 to 64")
+CACHE_DIR = Setting("TORCH_TPU_CACHE_DIR", _cache_folder, "", "a folder, or empty to turn the disk cache off")
+CACHE_SIZE = Setting("TORCH_TPU_CACHE_SIZE", _size, "4G", "a number of bytes, such as 500M or 4G")
+DUMP_DIR = Setting("TORCH_TPU_DUMP_DIR", _folder, "", "a folder")
+FALLBACK = _choice("TORCH_TPU_FALLBACK", {"warn": "warn", "error": "error"}, "warn")
+LAUNCH_BLOCKING = _choice("TORCH_TPU_LAUNCH_BLOCKING", {"0": False, "1": True}, "0")
+VERIFY_TARGET = _choice("TORCH_TPU_VERIFY_TARGET", {"": None} | {chip: chip for chip in TOPOLOGIES}, "")
+
+
+def validate() -> None:
+    for setting in ALL:
+        setting.get()

@@ -1,0 +1,62 @@
+"""How ops are launched, and how precise matrix products are. Both hold for the process: autograd has its own threads."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+from torch_tpu import _C
+
+
+class EagerMode(enum.Enum):
+    """When recorded ops are launched."""
+
+    DEFER_AND_FUSE = 0  # As late as possible, as one program.
+    DEFER_NEVER = 1  # One by one.
+    DEFER_NEVER_AND_LAUNCH_BLOCKING = 2  # One by one, waiting for each, so that an error comes from its own line.
+
+
+class Precision(enum.Enum):
+    """How many bfloat16 passes a TPU makes for a float32 matmul or convolution: one, three or six."""
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
+
+def _require(value: object, kind: type[enum.Enum]) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"Expected one of {', '.join(f'torch.tpu.{member}' for member in kind)}, but got {value!r}.")
+
+
+def get_eager_mode() -> EagerMode:
+    """The current eager mode."""
+    return EagerMode(_C.eager_mode())
+
+
+def set_eager_mode(mode: EagerMode) -> None:
+    """Sets the eager mode."""
+    _require(mode, EagerMode)
+    _C.set_eager_mode(mode.value)
+
+
+@contextlib.contextmanager
+def eager_mode(mode: EagerMode) -> Iterator[None]:
+    """Sets the eager mode inside a block."""
+    previous = get_eager_mode()
+    set_eager_mode(mode)
+    try:
+        yield
+    finally:
+        set_eager_mode(previous)
+
+
+@contextlib.contextmanager
+def precision(passes: Precision) -> Iterator[None]:
+    """Overrides `torch.set_float32_matmul_precision` for the ops that are called inside a block."""
+    _require(passes, Precision)
+    previous = _C.precision()
+    _C.set_precision(passes.value)
+    try:
+        yield
+    finally:
+        _C.set_precision(previous)

@@ -1,0 +1,53 @@
+"""The devices' default generators. None of this starts the runtime."""
+
+import torch
+
+from torch_tpu import _C
+from torch_tpu.device._devices import Device, index_of
+
+
+def _generator(device: Device = None) -> torch.Generator:
+    return _C.default_generator(index_of(device))
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds the current device's generator."""
+    _generator().manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    """Seeds every device's generator."""
+    for index in range(_C.device_count()):
+        _C.default_generator(index).manual_seed(int(seed))
+
+
+def seed() -> None:
+    """Seeds the current device's generator at random."""
+    _generator().seed()
+
+
+def initial_seed() -> int:
+    """The seed of the current device's generator."""
+    return _generator().initial_seed()
+
+
+def get_rng_state(device: Device = "tpu") -> torch.Tensor:
+    """The generator's state: 16 bytes, which are its seed and its offset as little-endian integers."""
+    return _generator(device).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Device = "tpu") -> None:
+    """Restores a state from `get_rng_state`, even one that `torch.load` has mapped to the device."""
+    with torch._C._DisableFuncTorch():
+        _generator(device).set_state(new_state.cpu().contiguous())
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    """The state of every device's generator."""
+    return [_C.default_generator(index).get_state() for index in range(_C.device_count())]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    """Restores the states from `get_rng_state_all`."""
+    for index, state in enumerate(new_states):
+        _C.default_generator(index).set_state(state.cpu())

@@ -1,0 +1,52 @@
+"""Streams and events. A device runs programs in the order of their launch, so all its streams are one queue."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_tpu.device._devices import Device, index_of
+
+
+class Stream(torch.Stream):
+    """As `torch.cuda.Stream`."""
+
+    def __new__(cls, device: Device = None, priority: int = 0, **ids: Any) -> "Stream":
+        if ids:
+            return super().__new__(cls, **ids)
+        return super().__new__(cls, torch.device("tpu", index_of(device)), priority=priority)
+
+
+class Event(torch.Event):
+    """As `torch.cuda.Event`. Recording one with `enable_timing` waits for the device."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> "Event":
+        return super().__new__(cls, "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
+
+
+def _as_ours(stream: torch.Stream, stream_id: int) -> Stream:
+    return Stream(stream_id=stream_id, device_index=stream.device_index, device_type=stream.device_type)
+
+
+def current_stream(device: Device = None) -> Stream:
+    """This thread's stream on the device."""
+    current = torch.accelerator.current_stream(index_of(device))
+    return _as_ours(current, current.stream_id)
+
+
+def default_stream(device: Device = None) -> Stream:
+    """The stream that each thread starts on."""
+    return _as_ours(current_stream(device), 0)
+
+
+def set_stream(stream: torch.Stream) -> None:
+    """Sets this thread's stream."""
+    torch.accelerator.set_stream(stream)
+
+
+@contextlib.contextmanager
+def stream(stream: torch.Stream | None) -> Iterator[None]:
+    """Sets the stream inside a block. None changes nothing."""
+    with contextlib.nullcontext() if stream is None else stream:
+        yield

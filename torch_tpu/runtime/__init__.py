@@ -1,0 +1,1 @@
+"""The PJRT client, programs, caches, transfers and metrics. Private to the package."""

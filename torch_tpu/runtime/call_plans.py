@@ -1,0 +1,187 @@
+"""Makes the signature of a call that the recording kernel has not seen before."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from torch_tpu import _C
+from torch_tpu.lowering.dtypes import to_jax
+from torch_tpu.lowering.ir import Signature, View
+from torch_tpu.lowering.registry import KERNELS, RULES, Rule
+from torch_tpu.lowering.rule_call import RuleCall, Slot
+from torch_tpu.runtime.capture import NotCapturable, capture, dense_view
+from torch_tpu.runtime.op_plans import Use, argument_uses, as_kernel, call_with, find_decomposition, find_op
+
+# A signature, the op's returns, and the operands that it writes; or a function to call each time; or None for the CPU.
+CallPlan = tuple[Signature, list[Any], list[torch.Tensor]] | Callable[[list[Any]], Any] | None
+
+_MAX_PROBED_ELEMENTS = 1 << 24
+
+
+class _Expanding(threading.local):
+    """The calls whose decompositions are being recorded. One that meets itself again has no lowering."""
+
+    def __init__(self) -> None:
+        self.calls: set[str] = set()
+
+
+_expanding = _Expanding()
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+class _Call:
+    def __init__(self, call: _C.Call) -> None:
+        self.call = call
+        self.op: OpOverload = find_op(call.name, call.overload)
+        self.name = call.name
+        self.arguments = call.arguments()
+        self.operands = tuple(View(*view) for view in call.operands())
+        for view in self.operands:
+            to_jax(view.dtype)
+
+        self.tensors: list[torch.Tensor] = []
+        self.owners: list[int] = []  # The argument that each operand is in.
+        self.counts = {"operand": 0, "int": 0, "float": 0}
+        self.static = [
+            None if isinstance(value, torch.device | torch.Generator) else list(value) if type(value) is list else value
+            for value in self.arguments
+        ]
+        for code, argument, item in call.slots():
+            kind = list(self.counts)[code]
+            holder, index = (self.static, argument) if item < 0 else (self.static[argument], item)
+            if kind == "operand":
+                self.tensors.append(holder[index])
+                self.owners.append(argument)
+            holder[index] = Slot(kind, self.counts[kind])
+            self.counts[kind] += 1
+
+    def apply(self, function: Callable[..., Any]) -> Any:
+        return call_with(function, self.op, self.arguments)
+
+    def listed(self, returned: Any) -> list[Any]:
+        """What a Python function returned, as one value for each of the schema's returns."""
+        return [returned] if len(self.op._schema.returns) == 1 else list(returned or ())
+
+    def fresh(self, returns: Sequence[Any]) -> list[Any]:
+        """The returns, with None for those that are arguments."""
+        return [None if r.alias_info else value for r, value in zip(self.op._schema.returns, returns, strict=True)]
+
+    def infer(self) -> list[Any]:
+        if self.call.structured:
+            return self.call.infer_structured()
+        try:
+            return self.call.infer_on_meta()
+        except Exception as error:
+            if sum(tensor.numel() for tensor in self.tensors) > _MAX_PROBED_ELEMENTS:
+                raise
+            missing = isinstance(error, NotImplementedError)
+            if missing and self.op not in RULES:
+                raise
+        # Meta kernels refuse some good calls, and raise other errors than the CPU for bad ones. It has the last word.
+        return self.call.infer_on_cpu()
+
+    def signature(self, returns: Sequence[Any], written: Sequence[int], detail: object, **fields: Any) -> CallPlan:
+        operands = [self.tensors[i] for i in written]
+        results = tuple(dense_view(tensor) for tensor in _tensors(self.fresh(returns)) + operands)
+        for view in results:
+            to_jax(view.dtype)
+        static = repr((self.call.overload, self.static, detail))
+        signature = Signature(self.name, self.operands, results, static=static, written=tuple(written), **fields)
+        return signature, list(returns), operands
+
+
+def _common_dtype(call: _Call, result: torch.dtype) -> torch.dtype:
+    """The result's dtype, but for a comparison or a real function of complex numbers."""
+    inputs = [value for value in call.arguments[:2] if isinstance(value, torch.Tensor | bool | int | float | complex)]
+    if result is not torch.bool and not any(view.dtype.is_complex for view in call.operands):
+        return result
+    return torch.promote_types(result, torch.result_type(inputs[0], inputs[-1]))
+
+
+def _plan_rule(call: _Call, rule: Rule) -> CallPlan:
+    returns = call.listed(call.apply(rule.meta)) if rule.meta else call.infer()
+    if rule.check:
+        call.apply(rule.check)
+    views = [
+        dense_view(value) if isinstance(value, torch.Tensor) else [dense_view(t) for t in _tensors(value)] or None
+        for value in call.fresh(returns)
+    ]
+    common = _common_dtype(call, returns[0].dtype) if rule.promote else None
+    names = [argument.name for argument in call.op._schema.arguments]
+    uses = argument_uses(call.op, rule)
+    draws = rule.takes("rng") and (rule.random_when is None or call.apply(rule.random_when))
+    return call.signature(
+        returns,
+        [i for name in rule.mutates for i, owner in enumerate(call.owners) if names[owner] == name],
+        (common, call.call.precision, rule.fingerprint),
+        compute=RuleCall(rule, call.op._schema, call.static, call.operands, views, common, call.call.precision),
+        unread=frozenset(i for i, owner in enumerate(call.owners) if uses[owner] is Use.LAYOUT),
+        int_count=call.counts["int"],
+        float_count=call.counts["float"],
+        draws=int(draws),
+        has_effect=rule.has_effect,
+    )
+
+
+def _plan_decomposition(call: _Call, function: Callable[..., Any]) -> CallPlan:
+    try:
+        expected = call.infer()
+    except NotImplementedError:
+        expected = None
+    returns: list[Any] = []
+
+    def expand(placeholders: list[torch.Tensor]) -> list[torch.Tensor]:
+        def fill(static: Any, given: Any) -> Any:
+            if isinstance(static, list):
+                return [fill(*pair) for pair in zip(static, given, strict=True)]
+            return placeholders[static.position] if isinstance(static, Slot) else given
+
+        returned = call_with(function, call.op, fill(call.static, call.arguments))
+        if returned is NotImplemented:
+            raise NotCapturable("a fallback")
+        returns.extend(call.listed(returned))
+        return _tensors(call.fresh(returns))
+
+    try:
+        body, written = capture(expand, call.tensors, call.call.device)
+    except NotCapturable as obstacle:
+        return None if obstacle.is_fallback else as_kernel(function, call.op)
+    # A decomposition gets the values right, but not always the dtype or the strides.
+    for i, like in enumerate(expected or ()):
+        if isinstance(like, torch.Tensor) and isinstance(returns[i], torch.Tensor) and like.shape == returns[i].shape:
+            returns[i] = like
+    return call.signature(returns, written, body.digest, compute=body, draws=body.draws, has_effect=body.has_effect)
+
+
+def plan_call(native: _C.Call) -> CallPlan:
+    call = _Call(native)
+    rule = RULES.get(call.op)
+    if rule and (rule.when is None or call.apply(rule.when)):
+        return _plan_rule(call, rule)
+    if call.op in KERNELS:
+        return as_kernel(KERNELS[call.op], call.op)
+    function = find_decomposition(call.op)
+    key = repr((call.op, call.static, [view[:3] for view in call.operands]))
+    if function is None or key in _expanding.calls:
+        return None
+    if rule and (call.counts["int"] or call.counts["float"] or Use.LAYOUT in argument_uses(call.op, rule)):
+        return as_kernel(function, call.op)  # The signature leaves out what the decomposition would take as constant.
+    _expanding.calls.add(key)
+    try:
+        return _plan_decomposition(call, function)
+    finally:
+        _expanding.calls.discard(key)
+
+
+def plan_copy(destination: tuple[Any, ...], source: tuple[Any, ...]) -> Signature:
+    operands = View(*destination), View(*source)
+    for view in operands:
+        to_jax(view.dtype)
+    return Signature("aten::copy_", operands, operands[:1], compute=None)

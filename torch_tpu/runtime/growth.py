@@ -1,0 +1,52 @@
+"""Splits a graph that keeps coming back with new shapes, such as a decoder's with a growing KV cache."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from torch_tpu._lru import Lru
+from torch_tpu.lowering.ir import Signature
+
+_MIN_NODES = 64  # A smaller graph compiles about as fast as its parts would.
+_MAX_CHANGING_SHARE = 0.4
+_MIN_STEADY_RUN = 12  # A shorter run of unchanged nodes is not worth a launch of its own.
+_VISITS_TO_COMPILE_WHOLE = 3
+
+
+@dataclasses.dataclass
+class _History:
+    digests: list[bytes]
+    changing: np.ndarray
+    changes: int = 0
+    recent: collections.deque[bytes] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=8))
+
+
+class Growth:
+    def __init__(self) -> None:
+        self._histories: Lru[bytes, _History] = Lru(256)
+
+    def splits(self, structure: bytes, shapes: bytes, signatures: Sequence[Signature]) -> list[int]:
+        """Where the parts of a graph with no program start, or nothing if it should be compiled whole.
+
+        The parts whose shapes stay are then compiled once, and those that change are shared by all the layers.
+        """
+        if len(signatures) < _MIN_NODES:
+            return []
+        digests = [signature.digest for signature in signatures]
+        history = self._histories.get_or_make(structure, lambda: _History(digests, np.zeros(len(digests), bool)))
+        changed = np.array([old != new for old, new in zip(history.digests, digests, strict=True)])
+        history.digests = digests
+        history.recent.append(shapes)
+        if (changed | history.changing).mean() > _MAX_CHANGING_SHARE:
+            return []
+        history.changing |= changed
+        history.changes += bool(changed.any())
+        if history.changes < 2 or history.recent.count(shapes) >= _VISITS_TO_COMPILE_WHOLE:
+            return []
+
+        nodes = np.flatnonzero(history.changing)
+        gaps = np.flatnonzero(np.diff(nodes) > _MIN_STEADY_RUN)
+        edges = [nodes[0], *(nodes[gaps] + 1), *nodes[gaps + 1], nodes[-1] + 1]
+        return sorted(int(edge) for edge in edges if _MIN_STEADY_RUN <= edge <= len(digests) - _MIN_STEADY_RUN)

@@ -1,0 +1,152 @@
+"""Decides how the recording kernel serves each op: csrc/aten/frontend.h describes the answer."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._decomp
+from torch._ops import OpOverload
+
+from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, Rule
+
+
+class Kind(enum.IntEnum):
+    RECORD = 0
+    IN_PLACE = 1
+    OUT = 2
+    KERNEL = 3
+    FALLBACK = 4
+
+
+class Use(enum.IntEnum):
+    STATIC = 0
+    RUNTIME = 1
+    LAYOUT = 2
+
+
+_DEFAULT, _OUT_DEVICE = -1, -2
+
+# What ATen's schemas do not say of in-place and out= variants.
+_COMPUTE_IN_OUT_DTYPE = {"sum", "nansum", "prod", "mean", "cumsum", "cumprod"}
+_CAST_TO_OUT_DTYPE = {"cat", "_cat", "stack", "bernoulli", "normal", "all", "any", "searchsorted", "bucketize"}
+_NO_ALIASING = {"cat", "gather", "index", "index_select", "masked_select", "nonzero", "take", "linalg_cross"}
+_NO_ALIASING_IN_PLACE = {"index_add", "index_copy", "index_put", "_index_put_impl", "index_reduce", "put", "scatter"}
+_NO_ALIASING_IN_PLACE |= {"scatter_add", "scatter_reduce"}
+_MAY_SELF_OVERLAP = {"fill", "zero"}
+
+
+@dataclasses.dataclass
+class OpPlan:
+    kind: Kind
+    kernel: Callable[[list[Any]], Any] | None = None
+    uses: Sequence[Use] = ()
+    specialized: Sequence[float] = ()
+    reads_precision: bool = False
+    functional: tuple[str, str] | None = None
+    sources: Sequence[int] = ()
+    dtype_argument: int = -1
+    exact_dtype: bool = False
+    no_aliasing: bool = False
+    may_self_overlap: bool = False
+
+
+def find_op(name: str, overload: str) -> OpOverload:
+    namespace, _, base = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+
+
+def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return DECOMPOSITIONS.get(op) or torch._decomp.decomposition_table.get(op)
+
+
+def call_with(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any]) -> Any:
+    """Calls `function` with one value for each of the op's arguments, by position or keyword as its schema says."""
+    schema = op._schema.arguments
+    keywords = {a.name: value for a, value in zip(schema, arguments, strict=True) if a.kwarg_only}
+    return function(*arguments[: len(schema) - len(keywords)], **keywords)
+
+
+def as_kernel(function: Callable[..., Any], op: OpOverload) -> Callable[[list[Any]], Any]:
+    return functools.partial(call_with, function, op)
+
+
+def argument_uses(op: OpOverload, rule: Rule) -> list[Use]:
+    """What the rule's annotations ask for. A table's functions have none, and take their numbers at run time."""
+    positional = [p for p in rule.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    uses = []
+    for i, argument in enumerate(op._schema.arguments):
+        parameter = rule.parameters.get(argument.name) if argument.kwarg_only else (positional[i:] or [None])[0]
+        if parameter is None or parameter.kind is parameter.VAR_POSITIONAL:
+            annotation = ""
+        elif parameter.annotation is inspect.Parameter.empty:
+            annotation = "" if "int" in str(argument.type) else "Array"
+        else:
+            annotation = str(parameter.annotation)
+        uses.append(Use.RUNTIME if "Array" in annotation else Use.LAYOUT if "ShapeDtype" in annotation else Use.STATIC)
+    return uses
+
+
+def _sources(inputs: Sequence[torch.Argument], functional: OpOverload) -> list[int] | None:
+    """Where each of the functional op's arguments is among a variant's inputs, or None if they do not match."""
+    keywords = {argument.name: i for i, argument in enumerate(inputs) if argument.kwarg_only}
+    sources = []
+    for i, argument in enumerate(functional._schema.arguments):
+        source = keywords.get(argument.name) if argument.kwarg_only else i
+        if source is None and argument.has_default_value():
+            sources.append(_OUT_DEVICE if argument.name == "device" else _DEFAULT)
+        elif source is not None and source < len(inputs) and inputs[source].type == argument.type:
+            sources.append(source)
+        else:
+            return None
+    return sources if {source for source in sources if source >= 0} == set(range(len(inputs))) else None
+
+
+def _is_served(op: OpOverload) -> bool:
+    return op in RULES or op in KERNELS or find_decomposition(op) is not None
+
+
+def _plan_variant(op: OpOverload) -> OpPlan | None:
+    """Derives an in-place or out= op from the functional op with the same inputs."""
+    arguments, name = op._schema.arguments, op._opname
+    inputs = [argument for argument in arguments if not argument.is_out]
+    in_place = len(inputs) == len(arguments)
+    if in_place:
+        if not op._schema.is_mutable or not name.endswith("_") or len(op._schema.returns) != 1:
+            return None
+        name = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
+    namespace = getattr(torch.ops, op.namespace)
+    packets = [getattr(namespace, base) for base in (name, f"{name}_functional") if hasattr(namespace, base)]
+    for functional in (getattr(packet, overload) for packet in packets for overload in packet.overloads()):
+        returns = [str(value.type) for value in functional._schema.returns]
+        sources = _sources(inputs, functional)
+        if sources is None or returns != ["Tensor"] * len(op._schema.returns) or not _is_served(functional):
+            continue
+        plan = OpPlan(Kind.IN_PLACE if in_place else Kind.OUT, sources=sources)
+        plan.functional = functional._schema.name, functional._schema.overload_name
+        names = [argument.name for argument in functional._schema.arguments]
+        if "dtype" in names and (name in _COMPUTE_IN_OUT_DTYPE or sources[names.index("dtype")] == _DEFAULT):
+            plan.dtype_argument = names.index("dtype")
+        casts = torch.Tag.pointwise in functional.tags or name in _CAST_TO_OUT_DTYPE or name.startswith("linalg_")
+        plan.exact_dtype = not (in_place or casts)
+        plan.no_aliasing = name in _NO_ALIASING or (in_place and name in _NO_ALIASING_IN_PLACE)
+        plan.may_self_overlap = name in _MAY_SELF_OVERLAP
+        return plan
+    return None
+
+
+def plan_op(name: str, overload: str) -> OpPlan:
+    op = find_op(name, overload)
+    if rule := RULES.get(op):
+        uses = argument_uses(op, rule)
+        return OpPlan(Kind.RECORD, uses=uses, specialized=rule.specialize, reads_precision=rule.takes("precision"))
+    if op in KERNELS:
+        return OpPlan(Kind.KERNEL, kernel=as_kernel(KERNELS[op], op))
+    if op not in DECOMPOSITIONS and (variant := _plan_variant(op)):
+        return variant
+    if find_decomposition(op) and not any(argument.is_out for argument in op._schema.arguments):
+        return OpPlan(Kind.RECORD, uses=[Use.STATIC] * len(op._schema.arguments), reads_precision=True)
+    return OpPlan(Kind.FALLBACK)

@@ -1,0 +1,188 @@
+"""PJRT, through jaxlib: it exports neither the C API's symbols nor its headers. No other module talks to a plugin."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import xla_bridge
+from jaxlib import _jax, xla_client
+from numpy.typing import NDArray
+
+from _torch_tpu_autoload import find_chips
+from torch_tpu import _settings
+from torch_tpu.lowering.context import Target
+
+Buffer = Any
+Executable = Any
+
+_NO_LIBTPU = "libtpu is not installed: run `pip install 'libtpu==0.0.42.*'`, or install this package's `tpu` extra."
+
+
+def _options(device: Any, overrides: Mapping[str, Any]) -> Any:
+    options = xla_client.CompileOptions()
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
+    # With excess precision, fusing would change where bfloat16 is rounded.
+    options.env_option_overrides = list({"xla_allow_excess_precision": False, **overrides}.items())
+    return options
+
+
+def _libtpu_version() -> str:
+    try:
+        return importlib.metadata.version("libtpu")
+    except importlib.metadata.PackageNotFoundError:
+        return os.environ.get("TPU_LIBRARY_PATH", "")
+
+
+def _host_features() -> str:
+    """XLA:CPU compiles for the processor that it runs on."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    return hashlib.sha256(str([x for x in lines if x.startswith(("model", "flags", "Features"))]).encode()).hexdigest()
+
+
+class Client:
+    """The devices of one platform."""
+
+    def __init__(self, client: Any, target: Target, version: str) -> None:
+        self._client = client
+        self.target = target
+        self._devices = client.local_devices()
+        self.version = f"{target} {self._devices[0].device_kind} {client.platform_version} {version}"
+        self.device_count = len(self._devices)
+
+    def device(self, index: int) -> Any:
+        return self._devices[index]
+
+    def upload(self, device: int, host: NDArray[Any]) -> Buffer:
+        return _jax.batched_device_put(
+            _aval(host.shape, host.dtype),
+            _sharding(self.device(device)),
+            [host],
+            [self.device(device)],
+            force_copy=True,
+            host_buffer_semantics=_jax.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+            enable_x64=True,
+        )
+
+    def download(self, buffer: Buffer) -> NDArray[Any]:
+        """The result may be the buffer's own memory. Unlike np.asarray, this keeps no copy on the buffer."""
+        buffer.block_until_ready()  # This wait, unlike the copy's, lets Ctrl-C through.
+        return buffer._single_device_array_to_np_array_did_copy()[0]
+
+    def transfer(self, buffer: Buffer, device: int) -> Buffer:
+        with jax.enable_x64(True):
+            return jax.device_put(buffer, self.device(device), may_alias=False)
+
+    def compile(self, module: Any, device: int, options: Mapping[str, Any]) -> Executable:
+        chip = self.device(device)
+        return self._client.compile_and_load(module, _jax.DeviceList((chip,)), _options(chip, options))
+
+    def serialize(self, executable: Executable) -> bytes:
+        return self._client.serialize_executable(executable)
+
+    def deserialize(self, code: bytes, device: int, options: Mapping[str, Any]) -> Executable:
+        if b"lapack_" in code:
+            # Lowering such a call finds LAPACK's routines. Without that, running it would crash.
+            importlib.import_module("jaxlib.cpu._lapack").initialize()
+        chip = self.device(device)
+        return self._client.deserialize_executable(code, _jax.DeviceList((chip,)), _options(chip, options))
+
+    def memory_stats(self, device: int) -> Mapping[str, int]:
+        return (self.device(device).memory_stats() if self.target.platform == "tpu" else None) or {}
+
+    def capacity(self, device: int) -> int:
+        return self.memory_stats(device).get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@functools.cache
+def _sharding(device: Any) -> jax.sharding.Sharding:
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+@functools.lru_cache(4096)
+def _aval(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    return jax.core.ShapedArray(shape, dtype)
+
+
+def _open_tpu() -> Client:
+    chips = find_chips()
+    if not chips:
+        raise RuntimeError("TORCH_TPU_PLATFORM=tpu, but this machine has no TPU chip. Set it to cpu for the emulator.")
+    if xla_bridge.get_tpu_library_path() is None:
+        raise RuntimeError(f"This machine has TPU chips, but {_NO_LIBTPU}")
+    try:
+        # JAX's own client: a chip can be opened only once, and the user's JAX may need it too.
+        return Client(xla_bridge.get_backend("tpu"), Target("tpu", chips[0]), _libtpu_version())
+    except RuntimeError as error:
+        raise RuntimeError(f"libtpu failed to start. Does another process hold the chips?\n{error}") from error
+
+
+def _open_plugin(path: str) -> Client:
+    try:
+        xla_client.load_pjrt_plugin_dynamically("torch_tpu", os.path.abspath(path))
+        xla_client.initialize_pjrt_plugin("torch_tpu")
+        client = xla_client.make_c_api_client("torch_tpu")
+    except RuntimeError as error:
+        raise RuntimeError(f"TORCH_TPU_PLATFORM={path} is not a PJRT plugin that can be started: {error}") from None
+    file = os.stat(path)
+    # Only a TPU is known to have the custom calls that JAX would use for a platform of its name.
+    target = Target("tpu" if client.platform == "tpu" else "pjrt")
+    return Client(client, target, f"{os.path.realpath(path)} {file.st_size} {file.st_mtime_ns} {_host_features()}")
+
+
+def open_client(device_count: int) -> Client:
+    platform = _settings.PLATFORM.get()
+    if platform == "tpu" or (not platform and find_chips()):
+        client = _open_tpu()
+    elif platform in ("", "cpu"):
+        if not platform:
+            warnings.warn(
+                "No TPU chip was found, so the tpu device runs on XLA's CPU backend, as an emulator. "
+                "Set TORCH_TPU_PLATFORM=cpu to choose that without this warning.",
+                stacklevel=1,
+            )
+        # A client of our own: JAX's would look for a TPU, and libtpu would call the cloud's metadata service.
+        client = Client(xla_client.make_cpu_client(num_devices=device_count), Target("cpu"), _host_features())
+    else:
+        client = _open_plugin(platform)
+    if client.device_count < device_count:
+        raise RuntimeError(f"{device_count} tpu devices were expected, but the platform has {client.device_count}.")
+    return client
+
+
+class TpuCompiler:
+    """The real TPU compiler, for a chip that this machine need not have."""
+
+    def __init__(self, chip: str) -> None:
+        if xla_bridge.get_tpu_library_path() is None:
+            raise RuntimeError(f"Compiling for {chip} needs the TPU compiler, but {_NO_LIBTPU}")
+        if not find_chips():
+            # Without these, libtpu asks the cloud's metadata service what machine it is on.
+            os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+            os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-8")
+            os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+            os.environ.setdefault("TPU_WORKER_ID", "0")
+            os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Its lock file guards chips, and there are none.
+        self.target = Target("tpu", chip)
+        self.version = f"{chip} {_libtpu_version()}"
+        self.devices = xla_bridge.make_pjrt_tpu_topology(_settings.TOPOLOGIES[chip])._make_compile_only_devices()
+
+    def compile(self, module: Any, options: Mapping[str, Any]) -> Executable:
+        chip = self.devices[0]
+        return chip.client.compile(module, _jax.DeviceList((chip,)), _options(chip, options))
+
+
+def working_bytes(executable: Executable) -> int:
+    """The device memory that a run of the program needs, or 0 if its plugin does not say."""
+    try:
+        memory = executable.get_compiled_memory_stats()
+    except RuntimeError:
+        return 0
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
