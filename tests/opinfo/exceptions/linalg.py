@@ -1,0 +1,5 @@
+"""Exceptions for matrix products, linear algebra, FFTs and special functions."""
+
+TOLERANCES = {}
+
+INVARIANTS = {}

@@ -1,0 +1,5 @@
+"""Exceptions for torch.nn."""
+
+TOLERANCES = {}
+
+INVARIANTS = {}

@@ -1,0 +1,5 @@
+"""Exceptions for pointwise ops, reductions, sorting and indexing."""
+
+TOLERANCES = {}
+
+INVARIANTS = {}
