@@ -1,0 +1,142 @@
+"""Convolutions of every rank: grouped, dilated and transposed."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_tpu.lowering.context import on_tpu
+from torch_tpu.lowering.dtypes import is_exact, opmath, widen
+from torch_tpu.lowering.ops.matmul import passes
+from torch_tpu.lowering.ops.templates import empty, per_axis, require, transposed
+from torch_tpu.lowering.registry import Template, aten, decomposition, rule
+
+
+class _Geometry(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    is_transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    @classmethod
+    def of(cls, rank: int, arguments: Sequence[Any]) -> "_Geometry":
+        values: list[Any] = [per_axis(value, rank) if isinstance(value, Sequence) else value for value in arguments]
+        return cls(*values)
+
+    def reach(self, kernel: Sequence[int]) -> list[int]:
+        """How far the kernel's last element is from its first."""
+        return [d * (k - 1) for d, k in zip(self.dilation, kernel, strict=True)]
+
+    def output_size(self, size: Sequence[int], kernel: Sequence[int]) -> list[int]:
+        axes = zip(size, self.reach(kernel), self.stride, self.padding, strict=True)
+        if self.is_transposed:
+            return [(n - 1) * s - 2 * p + r + self.output_padding[i] + 1 for i, (n, r, s, p) in enumerate(axes)]
+        return [(n + 2 * p - r - 1) // s + 1 for n, r, s, p in axes]
+
+
+def _by_products(
+    x: Array, weight: Array, stride: Sequence[int], dilation: Sequence[int], groups: int, size: Sequence[int]
+) -> Array:
+    """Convolves a padded input one kernel position at a time: the TPU compiler has no wide integer convolution."""
+    total = jnp.zeros((len(x), groups, len(weight) // groups, *size), x.dtype)
+    for position in itertools.product(*map(range, weight.shape[2:])):
+        axes = zip(position, dilation, size, stride, strict=True)
+        window = x[:, :, *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in axes)]
+        factors = weight[:, :, *position].reshape(groups, -1, weight.shape[1], *(1 for _ in size))
+        total += (window.reshape(len(x), groups, 1, -1, *size) * factors).sum(3, dtype=x.dtype)
+    return total.reshape(len(x), -1, *size)
+
+
+def _convolve(x: Array, weight: Array, geometry: _Geometry, precision: lax.Precision, dtype: Any = None) -> Array:
+    kernel, groups = weight.shape[2:], geometry.groups
+    stride, spread = geometry.stride, (1,) * len(kernel)
+    padding = [(p, p) for p in geometry.padding]
+    if geometry.is_transposed:
+        # It is the plain convolution of a spread-out input with the mirrored kernel.
+        weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = lax.rev(weight.reshape(-1, *weight.shape[2:]), range(2, x.ndim))
+        axes = zip(geometry.reach(kernel), geometry.padding, geometry.output_padding, strict=True)
+        padding = [(r - p, r - p + extra) for r, p, extra in axes]
+        stride, spread = spread, tuple(stride)
+    if is_exact(x.dtype) and on_tpu():
+        size = geometry.output_size(x.shape[2:], kernel)
+        edges = [(0, 0, 0)] * 2 + [(*pair, s - 1) for pair, s in zip(padding, spread, strict=True)]
+        return _by_products(lax.pad(x, jnp.zeros((), x.dtype), edges), weight, stride, geometry.dilation, groups, size)
+    return lax.conv_general_dilated(
+        x,
+        weight,
+        stride,
+        padding,
+        spread,
+        geometry.dilation,
+        feature_group_count=groups,
+        precision=passes(x, precision),
+        preferred_element_type=dtype,
+    )
+
+
+def _convolution_meta(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+    torch._C._select_conv_backend(x, weight, bias, *rest, None)  # It makes ATen's checks of the shapes.
+    for name, other in (("weight", weight), ("bias", bias)):
+        if other is not None and other.dtype != x.dtype:
+            raise RuntimeError(f"Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same")
+    geometry = _Geometry.of(weight.dim() - 2, rest)
+    require(min(geometry.dilation) > 0, f"dilation should be greater than zero, but got {geometry.dilation}")
+    size = geometry.output_size(x.shape[2:], weight.shape[2:])
+    if x.shape[0] and x.shape[1]:
+        require(x.numel(), f"Only zero batch or zero channel inputs are supported, but got shape {list(x.shape)}")
+        require(min(size) > 0, f"The convolution's output size {size} is too small for input {list(x.shape)}")
+    if geometry.is_transposed:
+        limits = zip(geometry.output_padding, geometry.stride, geometry.dilation, strict=True)
+        require(
+            all(extra < max(s, d) for extra, s, d in limits),
+            f"output padding must be smaller than either stride or dilation, but got {geometry.output_padding}",
+        )
+    channels = weight.shape[1] * geometry.groups if geometry.is_transposed else weight.shape[0]
+    return empty((x.shape[0], channels if x.shape[1] else 0, *size), x.dtype, x, weight)
+
+
+@rule(aten.convolution, meta=_convolution_meta)
+def convolution(x: Array, weight: Array, bias: Array | None, *rest: Any, precision: lax.Precision) -> Array:
+    if not x.size:
+        return jnp.zeros(())
+    geometry = _Geometry.of(x.ndim - 2, rest)
+    if bias is None:
+        return _convolve(x, weight, geometry, precision)
+    return _convolve(x, weight, geometry, precision, opmath(x.dtype)) + lax.expand_dims(bias, range(1, x.ndim - 1))
+
+
+@decomposition(aten._convolution.default)
+def convolution_with_library_flags(*arguments: Any) -> torch.Tensor:
+    return aten.convolution(*arguments[:9])
+
+
+def _backward_meta(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor | None]:
+    results = empty(x.shape, x.dtype, x, weight), empty(weight.shape, x.dtype, x, weight)
+    channels = weight.shape[1] * rest[6] if rest[4] else weight.shape[0]
+    return [t if wanted else None for t, wanted in zip((*results, empty([channels], x.dtype)), rest[-1], strict=True)]
+
+
+@rule(aten.convolution_backward, meta=_backward_meta)
+def convolution_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias_sizes: Sequence[int] | None,
+    *rest: Any,
+    precision: lax.Precision,
+    out: Sequence[Template | None],
+) -> tuple[Array | int | None, ...]:
+    if not grad.size or not x.size:
+        return 0, 0, 0
+    geometry = _Geometry.of(x.ndim - 2, rest[:-1])
+    return (
+        None if out[0] is None else transposed(lambda x: _convolve(x, weight, geometry, precision), x.shape, grad),
+        None if out[1] is None else transposed(lambda w: _convolve(x, w, geometry, precision), weight.shape, grad),
+        widen(grad).sum((0, *range(2, grad.ndim))),
+    )
