@@ -1,2 +1,85 @@
+"""Introduces the device to Dynamo, once something has imported it. This imports no JAX."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+from torch._dynamo import device_interface
+from torch._dynamo.backends import registry
+from torch.utils import _pytree as pytree
+
+from torch_tpu import device
+from torch_tpu._import_hook import after_import
+
+Options = dict[str, Any] | None
+
+
+def tpu(module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Options = None) -> Any:
+    """`torch.compile(backend="tpu")`. The modes choose among Inductor's tunings, so here they are all the same."""
+    from torch_tpu.compile._backend import compile_graph
+
+    return compile_graph(module, inputs, options or {})
+
+
+def by_device(module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Options = None) -> Any:
+    """The default backend: ours for a graph that touches the device, and Inductor for any other."""
+    values = pytree.tree_leaves([inputs, [node.meta.get("example_value") for node in module.graph.nodes]])
+    if any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values):
+        return tpu(module, inputs, mode, options)
+    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
+
+
+class _Interface(device_interface.DeviceInterface):
+    """What Dynamo knows of a device. Its own entry for "tpu" describes another backend."""
+
+    device = device.device  # type: ignore[assignment]
+    Event = torch.tpu.Event  # type: ignore[attr-defined]
+    Stream = torch.tpu.Stream  # type: ignore[attr-defined]
+
+    class Worker(device_interface.DeviceInterface.Worker):
+        pass
+
+    @staticmethod
+    def get_compute_capability(device: Any = None) -> str:
+        return ""
+
+    @staticmethod
+    def _set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
+        device.set_stream(torch.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type))
+
+
+def _share(owner: type, *names: str) -> None:
+    for name in names:
+        setattr(owner, name, staticmethod(getattr(device, name)))
+
+
+def _refuse_inductor() -> None:
+    from torch._inductor.codegen.common import register_backend_for_device
+
+    class Refusal:
+        def __init__(self, *_: Any) -> None:
+            self.create()
+
+        @staticmethod
+        def create(*_: Any, **__: Any) -> NoReturn:
+            raise RuntimeError(
+                'Inductor cannot compile tensors on the tpu device. Use torch.compile(backend="tpu"), or name no backend.'
+            )
+
+    refusal: Callable[..., Any] = Refusal
+    register_backend_for_device("tpu", refusal, refusal)  # type: ignore[arg-type]
+
+
 def register() -> None:
-    pass
+    _share(_Interface.Worker, "set_device", "current_device", "get_device_properties")
+    _share(_Interface, "set_device", "current_device", "device_count", "is_available", "is_bf16_supported")
+    _share(_Interface, "stream", "current_stream", "set_stream", "synchronize", "memory_allocated")
+    device_interface.get_registered_device_interfaces()  # Dynamo fills in its own on first use, over any other.
+    for name in ("tpu", *(f"tpu:{index}" for index in range(device.device_count()))):
+        device_interface.register_interface_for_device(name, _Interface)
+
+    registry.register_backend(tpu, name="tpu")
+    if registry.get_default_backend() == "inductor":
+        registry.set_default_backend(by_device)
+    after_import("torch._inductor.codegen.common", _refuse_inductor)

@@ -1,4 +1,4 @@
-"""How ops are launched, and how precise matrix products are. Both hold for the process: autograd has its own threads."""
+"""How ops are launched, and how precise matrix products are. Both are process-wide, to reach autograd's threads."""
 
 import contextlib
 import enum

@@ -56,6 +56,7 @@ class Evaluation:
     random_of: Callable[[Node], Any]
     results: list[Storage] = dataclasses.field(default_factory=list)
     checks_of: list[range] = dataclasses.field(default_factory=list)  # Of each node, in the trace's checks.
+    _recomputed: set[int] = dataclasses.field(default_factory=set)
 
     def run(self) -> None:
         for recomputed, group in itertools.groupby(self.graph.nodes, lambda node: node.recomputed):
@@ -85,8 +86,11 @@ class Evaluation:
             reference: view
             for node in nodes
             for reference, view in zip(node.operands, node.signature.operands, strict=True)
-            if reference is not None and reference < len(self.results)
+            if reference is not None and reference < len(self.results) and reference not in self._recomputed
         }
+        self._recomputed.update(result for node in nodes for result in node.results)
+        if not views:
+            return {}
         last = len(self.results) - 1
         if last >= 0:
             views[last] = self.graph.results[last]

@@ -111,7 +111,7 @@ def rules(table: Mapping[Any, Callable[..., Any]], **options: Any) -> None:
 
 
 def decomposition(*ops: Op) -> Callable[[Function], Function]:
-    """Defines the ops by other PyTorch ops. The function is recorded once a signature, with its numbers as constants."""
+    """Defines the ops by other PyTorch ops. It is recorded once a signature, with its numbers as constants."""
     return _adder(DECOMPOSITIONS, ops, lambda function: function)
 
 

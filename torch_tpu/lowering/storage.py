@@ -65,9 +65,9 @@ class Storage:
 
     def _run(self, view: View, offset: Offset) -> range | None:
         """The elements of a vector that the view addresses, if they lie side by side at a known place."""
-        if isinstance(offset, int) and len(view.storage_shape) == 1 and view.dtype == view.storage_dtype:
-            if length := strided.run_length(view):
-                return range(offset, offset + length)
+        is_vector = len(view.storage_shape) == 1 and view.dtype == view.storage_dtype
+        if is_vector and isinstance(offset, int) and (length := strided.run_length(view)):
+            return range(offset, offset + length)
         return None
 
     def _is_unwritten(self, run: range | None) -> bool:

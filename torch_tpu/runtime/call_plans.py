@@ -14,7 +14,7 @@ from torch_tpu.lowering.ir import Signature, View
 from torch_tpu.lowering.registry import KERNELS, RULES, Rule
 from torch_tpu.lowering.rule_call import RuleCall, Slot
 from torch_tpu.runtime.capture import NotCapturable, capture, dense_view
-from torch_tpu.runtime.op_plans import Use, argument_uses, as_kernel, call_with, find_decomposition, find_op
+from torch_tpu.runtime.op_plans import PLANNERS, Use, argument_uses, as_kernel, call_with, find_decomposition, find_op
 
 # A signature, the op's returns, and the operands that it writes; or a function to call each time; or None for the CPU.
 CallPlan = tuple[Signature, list[Any], list[torch.Tensor]] | Callable[[list[Any]], Any] | None
@@ -36,9 +36,11 @@ def _tensors(values: Any) -> list[torch.Tensor]:
     return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
-class _Call:
+class Call:
+    """A call's arguments, with its tensors and run-time numbers set apart from what is static."""
+
     def __init__(self, call: _C.Call) -> None:
-        self.call = call
+        self.native = call
         self.op: OpOverload = find_op(call.name, call.overload)
         self.name = call.name
         self.arguments = call.arguments()
@@ -74,10 +76,10 @@ class _Call:
         return [None if r.alias_info else value for r, value in zip(self.op._schema.returns, returns, strict=True)]
 
     def infer(self) -> list[Any]:
-        if self.call.structured:
-            return self.call.infer_structured()
+        if self.native.structured:
+            return self.native.infer_structured()
         try:
-            return self.call.infer_on_meta()
+            return self.native.infer_on_meta()
         except Exception as error:
             if sum(tensor.numel() for tensor in self.tensors) > _MAX_PROBED_ELEMENTS:
                 raise
@@ -85,19 +87,18 @@ class _Call:
             if missing and self.op not in RULES:
                 raise
         # Meta kernels refuse some good calls, and raise other errors than the CPU for bad ones. It has the last word.
-        return self.call.infer_on_cpu()
+        return self.native.infer_on_cpu()
 
     def signature(self, returns: Sequence[Any], written: Sequence[int], detail: object, **fields: Any) -> CallPlan:
         operands = [self.tensors[i] for i in written]
         results = tuple(dense_view(tensor) for tensor in _tensors(self.fresh(returns)) + operands)
         for view in results:
             to_jax(view.dtype)
-        static = repr((self.call.overload, self.static, detail))
-        signature = Signature(self.name, self.operands, results, static=static, written=tuple(written), **fields)
+        signature = Signature(self.name, self.operands, results, static=repr(detail), written=tuple(written), **fields)
         return signature, list(returns), operands
 
 
-def _common_dtype(call: _Call, result: torch.dtype) -> torch.dtype:
+def _common_dtype(call: Call, result: torch.dtype) -> torch.dtype:
     """The result's dtype, but for a comparison or a real function of complex numbers."""
     inputs = [value for value in call.arguments[:2] if isinstance(value, torch.Tensor | bool | int | float | complex)]
     if result is not torch.bool and not any(view.dtype.is_complex for view in call.operands):
@@ -105,7 +106,7 @@ def _common_dtype(call: _Call, result: torch.dtype) -> torch.dtype:
     return torch.promote_types(result, torch.result_type(inputs[0], inputs[-1]))
 
 
-def _plan_rule(call: _Call, rule: Rule) -> CallPlan:
+def _plan_rule(call: Call, rule: Rule) -> CallPlan:
     returns = call.listed(call.apply(rule.meta)) if rule.meta else call.infer()
     if rule.check:
         call.apply(rule.check)
@@ -120,8 +121,8 @@ def _plan_rule(call: _Call, rule: Rule) -> CallPlan:
     return call.signature(
         returns,
         [i for name in rule.mutates for i, owner in enumerate(call.owners) if names[owner] == name],
-        (common, call.call.precision, rule.fingerprint),
-        compute=RuleCall(rule, call.op._schema, call.static, call.operands, views, common, call.call.precision),
+        (call.native.overload, call.static, common, call.native.precision, rule.fingerprint),
+        compute=RuleCall(rule, call.op._schema, call.static, call.operands, views, common, call.native.precision),
         unread=frozenset(i for i, owner in enumerate(call.owners) if uses[owner] is Use.LAYOUT),
         int_count=call.counts["int"],
         float_count=call.counts["float"],
@@ -130,7 +131,7 @@ def _plan_rule(call: _Call, rule: Rule) -> CallPlan:
     )
 
 
-def _plan_decomposition(call: _Call, function: Callable[..., Any]) -> CallPlan:
+def _plan_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan:
     try:
         expected = call.infer()
     except NotImplementedError:
@@ -150,7 +151,7 @@ def _plan_decomposition(call: _Call, function: Callable[..., Any]) -> CallPlan:
         return _tensors(call.fresh(returns))
 
     try:
-        body, written = capture(expand, call.tensors, call.call.device)
+        body, written = capture(expand, call.tensors, call.native.device)
     except NotCapturable as obstacle:
         return None if obstacle.is_fallback else as_kernel(function, call.op)
     # A decomposition gets the values right, but not always the dtype or the strides.
@@ -161,7 +162,9 @@ def _plan_decomposition(call: _Call, function: Callable[..., Any]) -> CallPlan:
 
 
 def plan_call(native: _C.Call) -> CallPlan:
-    call = _Call(native)
+    call = Call(native)
+    if planner := PLANNERS.get(call.op):
+        return planner(call)
     rule = RULES.get(call.op)
     if rule and (rule.when is None or call.apply(rule.when)):
         return _plan_rule(call, rule)

@@ -21,6 +21,8 @@ from torch_tpu.runtime import metrics, pjrt
 from torch_tpu.runtime.disk_cache import DiskCache
 from torch_tpu.runtime.program import Interface, Program
 
+_TPU_OPTIONS = ("xla_tpu_", "xla_jf_", "xla_sc_")
+
 
 class RefusedByTarget(RuntimeError):
     """The program runs here, but the compiler of TORCH_TPU_VERIFY_TARGET refuses it."""
@@ -66,7 +68,10 @@ class Compiler:
         return future.result()
 
     def _build(self, key: str, graph: Graph, variant: Variant, device: int) -> tuple[Program, bool]:
-        options = {name: value for node in graph.nodes for name, value in node.signature.options.items()}
+        wanted = {name: value for node in graph.nodes for name, value in node.signature.options.items()}
+        # The emulator does not know the TPU compiler's options, and a script must run on both.
+        on_tpu = self._client.target.platform == "tpu"
+        options = {name: value for name, value in wanted.items() if on_tpu or not name.startswith(_TPU_OPTIONS)}
         dump = _settings.DUMP_DIR.get()
         if dump is None and (stored := self._load(key, device, options)):
             metrics.count("disk_hits")
@@ -81,7 +86,7 @@ class Compiler:
                 (dump / f"{metrics.snapshot()['traces']:04}-{key[:12]}.mlir").write_text(str(lowered.module))
             executable, working_bytes = None, 0
             if variant.outputs or lowered.checks or any(node.signature.has_effect for node in graph.nodes):
-                self._verify(graph, variant, options)
+                self._verify(graph, variant, wanted)
                 executable = self._client.compile(lowered.module, device, options)
                 working_bytes = pjrt.working_bytes(executable)
                 metrics.count("compiles")

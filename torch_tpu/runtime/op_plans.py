@@ -30,6 +30,9 @@ class Use(enum.IntEnum):
 
 _DEFAULT, _OUT_DEVICE = -1, -2
 
+# Ops that make their own signatures, each by a function from a call_plans.Call to its plan.
+PLANNERS: dict[OpOverload, Callable[[Any], Any]] = {}
+
 # What ATen's schemas do not say of in-place and out= variants.
 _COMPUTE_IN_OUT_DTYPE = {"sum", "nansum", "prod", "mean", "cumsum", "cumprod"}
 _CAST_TO_OUT_DTYPE = {"cat", "_cat", "stack", "bernoulli", "normal", "all", "any", "searchsorted", "bucketize"}
@@ -143,10 +146,13 @@ def plan_op(name: str, overload: str) -> OpPlan:
     if rule := RULES.get(op):
         uses = argument_uses(op, rule)
         return OpPlan(Kind.RECORD, uses=uses, specialized=rule.specialize, reads_precision=rule.takes("precision"))
+    static = OpPlan(Kind.RECORD, uses=[Use.STATIC] * len(op._schema.arguments), reads_precision=True)
+    if op in PLANNERS:
+        return static
     if op in KERNELS:
         return OpPlan(Kind.KERNEL, kernel=as_kernel(KERNELS[op], op))
     if op not in DECOMPOSITIONS and (variant := _plan_variant(op)):
         return variant
     if find_decomposition(op) and not any(argument.is_out for argument in op._schema.arguments):
-        return OpPlan(Kind.RECORD, uses=[Use.STATIC] * len(op._schema.arguments), reads_precision=True)
+        return static
     return OpPlan(Kind.FALLBACK)

@@ -1,6 +1,8 @@
 // Lets Python record a function of placeholder tensors as a graph.
 #include "torch_tpu/csrc/graph/capture.h"
 
+#include <c10/util/strides.h>
+
 #include "torch_tpu/csrc/aten/tensors.h"
 #include "torch_tpu/csrc/device/generator.h"
 #include "torch_tpu/csrc/device/plain_dispatch.h"
@@ -55,6 +57,12 @@ class Recording {
   std::optional<Graph> graph_;
 };
 
+// All of the tensor's storage, in the shape in which it is held.
+at::Tensor WholeStorage(const at::Tensor& tensor) {
+  const TypePtr type = ReadContents(tensor).type;
+  return NewTensor(tensor.device().index(), ReadContents(tensor), type->shape, c10::contiguous_strides(type->shape));
+}
+
 py::object WithRecording(c10::DeviceIndex device, const py::function& function) {
   GetRuntime();
   const PlainDispatch plain;
@@ -66,6 +74,7 @@ py::object WithRecording(c10::DeviceIndex device, const py::function& function) 
 
 void BindCapture(py::module_& module) {
   module.attr("OFFSET_PER_DRAW") = kOffsetPerDraw;
+  module.def("whole_storage", WholeStorage);
   module.def("with_recording", WithRecording);
   module.def("set_recomputing", [](bool recomputing) {
     if (Capture* capture = Capture::Current()) capture->recomputing = recomputing;

@@ -1,0 +1,39 @@
+"""Compiles one of Dynamo's graphs."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from torch_tpu import _C
+from torch_tpu.compile._graph_call import GraphCall
+from torch_tpu.compile._rewrite import mark_recomputation
+
+
+def _own_copy(module: fx.GraphModule) -> fx.GraphModule:
+    """AOTAutograd keeps the module, and may hand it over again."""
+    return fx.GraphModule(module, copy.deepcopy(module.graph))
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """PyTorch's decompositions are left to the lowering, so compiled and eager code use the same rules."""
+    for name, value in options.items():
+        if not name.startswith("xla_") or not isinstance(value, bool | int | float | str):
+            raise ValueError(
+                f"torch.compile on tpu takes XLA's options, such as {{'xla_tpu_scoped_vmem_limit_kib': 65536}}, "
+                f"but got {{{name!r}: {value!r}}}."
+            )
+    _C.start()
+
+    def backward(graph: fx.GraphModule, _: Any) -> GraphCall:
+        graph = _own_copy(graph)
+        mark_recomputation(graph.graph)
+        return GraphCall(graph, options)
+
+    return aot_autograd(
+        fw_compiler=lambda graph, _: GraphCall(_own_copy(graph), options, is_training_forward=True),
+        bw_compiler=backward,
+        inference_compiler=lambda graph, _: GraphCall(_own_copy(graph), options),
+    )(module, inputs)

@@ -1,0 +1,103 @@
+"""Computations that choose between bodies, repeat one, or give one its random state."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from torch_tpu.lowering import context
+from torch_tpu.lowering.body import Body
+from torch_tpu.lowering.ir import Inputs
+
+# Each turn of a loop draws from a range of offsets of its own, far above any that a generator reaches.
+_OFFSETS_PER_TURN = 1 << 40
+
+
+def _apart(body: Body, inputs: Inputs) -> tuple[list[Array], Array]:
+    """Traces a body whose flags must leave through XLA's control flow as a value."""
+    with context.tracing(context.current().target) as trace:
+        return body(inputs), jnp.array(trace.flags, bool)
+
+
+def _checks(body: Body, inputs: Inputs) -> list[context.Check]:
+    with context.tracing(context.current().target) as trace:
+        jax.eval_shape(lambda: body(inputs))
+    return trace.checks
+
+
+def _report(checks: Sequence[context.Check], flags: Array) -> None:
+    context.current().checks += checks
+    context.current().flags += list(flags)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conditional:
+    """Its first operand is the predicate."""
+
+    on_true: Body
+    on_false: Body
+
+    def __call__(self, inputs: Inputs) -> list[Array]:
+        predicate: Any = inputs.operands[0]
+        inputs = inputs._replace(operands=inputs.operands[1:])
+        first, second = _checks(self.on_true, inputs), _checks(self.on_false, inputs)
+
+        def branch(body: Body, padding: tuple[int, int]) -> tuple[list[Array], Array]:
+            results, flags = _apart(body, inputs)
+            return results, jnp.pad(flags, padding)
+
+        results, flags = lax.cond(
+            predicate.reshape(()) != 0,
+            lambda: branch(self.on_true, (0, len(second))),
+            lambda: branch(self.on_false, (len(first), 0)),
+        )
+        _report(first + second, flags)
+        return results
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Its first operands are carried from turn to turn. A failed check ends it."""
+
+    condition: Body
+    step: Body
+
+    def __call__(self, inputs: Inputs) -> list[Array]:
+        count = len(self.step.outputs)
+
+        def inputs_of(carried: Sequence[Any], turn: Array) -> Inputs:
+            random = inputs.random and (inputs.random[0], inputs.random[1] + turn * _OFFSETS_PER_TURN)
+            return inputs._replace(operands=[*carried, *inputs.operands[count:]], random=random)
+
+        def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            carried, turn, _, _ = state
+            carried, step_flags = _apart(self.step, inputs_of(carried, turn + 1))
+            (more,), flags = _apart(self.condition, inputs_of(carried, turn + 2))
+            return carried, turn + 2, more.reshape(()), jnp.concatenate([flags, step_flags])
+
+        step_checks = _checks(self.step, inputs)
+        (more,), flags = _apart(self.condition, inputs)
+        start = list(inputs.operands[:count]), jnp.int64(0), more.reshape(()), jnp.pad(flags, (0, len(step_checks)))
+        carried, _, _, flags = lax.while_loop(lambda state: state[2] & ~state[3].any(), advance, start)
+        _report(_checks(self.condition, inputs) + step_checks, flags)
+        return carried
+
+
+def random_state(inputs: Inputs) -> list[Array]:
+    """The seed and offset of one draw, as a tensor."""
+    assert inputs.random is not None
+    return [jnp.stack(inputs.random)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Its first operand is a `random_state`, from which the body draws."""
+
+    body: Body
+
+    def __call__(self, inputs: Inputs) -> list[Array]:
+        state: Any = inputs.operands[0]
+        return self.body(inputs._replace(operands=inputs.operands[1:], random=(state[0], state[1])))
