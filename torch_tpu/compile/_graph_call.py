@@ -75,10 +75,10 @@ class GraphCall(Subgraph):
     """A graph that cannot be one node is run op by op instead. Its ops are still recorded, and still fuse."""
 
     name = "torch.compile"
-    _boxed_call = True
 
     def __init__(self, module: fx.GraphModule, options: Mapping[str, Any], is_training_forward: bool = False) -> None:
         super().__init__()
+        self._boxed_call = True  # On the instance, since AOTAutograd's wrappers copy only its __dict__.
         self.options = options
         self._is_training_forward = is_training_forward
         self._in_python = must_run_in_python(module)

@@ -58,6 +58,8 @@ def _refuse_inductor() -> None:
     from torch._inductor.codegen.common import register_backend_for_device
 
     class Refusal:
+        supports_caching = False
+
         def __init__(self, *_: Any) -> None:
             self.create()
 

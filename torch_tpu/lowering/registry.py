@@ -45,6 +45,9 @@ class Rule:
     when: Callable[..., bool] | None = None  # Where this is false, the op's kernel or decomposition serves.
     random_when: Callable[..., bool] | None = None  # Where this is false, nothing is drawn and `rng` is None.
     mutates: Sequence[str] = ()  # Arguments whose new values it returns after the outputs.
+    mutates_when: Callable[..., bool] | None = (
+        None  # Where this is false, they are left alone: it returns None for them.
+    )
     specialize: Sequence[float] = ()  # Numbers that it gets as constants, even for a Scalar.
     has_effect: bool = False  # It must run even if it has no elements to compute.
     fingerprint: str = ""  # For the disk cache: what a rule that is defined outside this package does.

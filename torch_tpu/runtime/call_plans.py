@@ -118,9 +118,10 @@ def _plan_rule(call: Call, rule: Rule) -> CallPlan:
     names = [argument.name for argument in call.op._schema.arguments]
     uses = argument_uses(call.op, rule)
     draws = rule.takes("rng") and (rule.random_when is None or call.apply(rule.random_when))
+    mutated = rule.mutates if rule.mutates_when is None or call.apply(rule.mutates_when) else ()
     return call.signature(
         returns,
-        [i for name in rule.mutates for i, owner in enumerate(call.owners) if names[owner] == name],
+        [i for name in mutated for i, owner in enumerate(call.owners) if names[owner] == name],
         (call.native.overload, call.static, common, call.native.precision, rule.fingerprint),
         compute=RuleCall(rule, call.op._schema, call.static, call.operands, views, common, call.native.precision),
         unread=frozenset(i for i, owner in enumerate(call.owners) if uses[owner] is Use.LAYOUT),
