@@ -1,0 +1,75 @@
+"""Distances between all pairs of rows. XLA fuses the differences into their reduction, so they are never stored."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from torch_tpu.lowering.dtypes import widen
+from torch_tpu.lowering.ops.matmul import check_same_dtype
+from torch_tpu.lowering.registry import aten, rule
+
+
+def _differences(a: Array, b: Array) -> Array:
+    return widen(a)[..., :, None, :] - widen(b)[..., None, :, :]
+
+
+@rule(aten._cdist_forward, check=check_same_dtype)
+def cdist(a: Array, b: Array, p: float, compute_mode: int | None = None) -> Array:
+    size = jnp.abs(_differences(a, b))
+    if p == 0:
+        return jnp.minimum(jnp.ceil(size), 1).sum(-1)  # A count that NaN passes through.
+    if p == 1:
+        return size.sum(-1)
+    if p == 2:
+        return jnp.sqrt(jnp.square(size).sum(-1))
+    return size.max(-1, initial=0) if p == math.inf else (size**p).sum(-1) ** (1 / p)
+
+
+@rule(aten._cdist_backward)
+def cdist_backward(grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
+    if p == 0:
+        return jnp.zeros((), a.dtype)
+    difference = _differences(a, b)
+    distance = widen(distances)[..., None]
+    if p == 1:
+        slope = jnp.sign(difference)
+    elif p == math.inf:
+        slope = jnp.where(jnp.abs(difference).astype(a.dtype) == distance, jnp.sign(difference), 0)
+    else:
+        slope = difference / distance
+        if p != 2:
+            slope = jnp.sign(slope) * jnp.abs(slope) ** (p - 1)
+        slope = jnp.where((distance == 0) | (difference == 0), 0, slope)
+    return (widen(grad)[..., None] * slope).sum(-2)
+
+
+def _pair_positions(count: int) -> Array:
+    """Where pdist puts the distance between rows i and j, for i < j. The other positions are past its end."""
+    i, j = jnp.indices((count, count), jnp.int32 if count * count < 2**30 else jnp.int64, sparse=True)
+    return jnp.where(i < j, i * (2 * count - i - 1) // 2 + j - i - 1, count * count)
+
+
+def _pdist_meta(x: torch.Tensor, p: float) -> torch.Tensor:
+    return torch.empty(math.comb(x.shape[0], 2), dtype=x.dtype, device="meta")
+
+
+@rule(aten._pdist_forward, meta=_pdist_meta)
+def pdist(x: Array, p: float) -> Array:
+    square = cdist(x, x, p)
+    return jnp.zeros(math.comb(len(x), 2), square.dtype).at[_pair_positions(len(x))].set(square, mode="drop")
+
+
+def _pdist_backward_meta(grad: torch.Tensor, x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+@rule(aten._pdist_backward, meta=_pdist_backward_meta)
+def pdist_backward(grad: Array, x: Array, p: float, distances: Array) -> Array:
+    def square(condensed: Array) -> Array:
+        upper = condensed.at[_pair_positions(len(x))].get(mode="fill", fill_value=0)
+        return upper + upper.T
+
+    return cdist_backward(square(grad), x, x, p, square(distances)) if grad.size else jnp.zeros_like(x)

@@ -1,0 +1,1 @@
+"""torch.linalg, and the older names of its functions."""

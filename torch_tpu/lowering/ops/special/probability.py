@@ -1,0 +1,39 @@
+"""The tails of the normal distribution, and the terms of entropies."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from torch_tpu.lowering.ops.special.approximation import gamma_mean, real_function
+from torch_tpu.lowering.registry import aten
+
+_FAR = 2
+
+
+@real_function(aten.special_erfcx)
+def erfcx(x: Array) -> Array:
+    far = gamma_mean(0.5, -1, 1 / _FAR**2, jnp.square(_FAR / x))[0] / math.sqrt(math.pi) / x
+    return jnp.where(x > _FAR, far, jnp.exp(x * x) * lax.erfc(x))
+
+
+@real_function(aten.special_log_ndtr)
+def log_ndtr(x: Array) -> Array:
+    t = x * math.sqrt(0.5)
+    return jnp.where(x < -1, jnp.log(erfcx(-t) / 2) - t * t, jnp.log1p(-lax.erfc(t) / 2))
+
+
+@real_function(aten.special_ndtri)
+def ndtri(p: Array) -> Array:
+    return jnp.where((p >= 0) & (p <= 1), special.ndtri(p), jnp.nan)
+
+
+@real_function(aten.special_entr)
+def entr(x: Array) -> Array:
+    return jnp.where(x < 0, -jnp.inf, jnp.where(x == 0, 0, -x * jnp.log(x)))
+
+
+@real_function(aten.special_xlog1py)
+def xlog1py(x: Array, y: Array) -> Array:
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * jnp.log1p(y))
