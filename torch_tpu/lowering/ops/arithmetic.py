@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, is_exact, opmath
-from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, rule, rules
+from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, kernel, rule, rules
 
 rules(
     {
@@ -23,10 +23,9 @@ rules(
         aten.minimum: jnp.minimum,
         aten.clamp_min: jnp.maximum,
         aten.clamp_max: jnp.minimum,
-        aten.bitwise_and: operator.and_,
-        aten.bitwise_or: operator.or_,
-        aten.bitwise_xor: operator.xor,
-        aten.bitwise_not: operator.invert,
+        aten.fmax: jnp.fmax,
+        aten.fmin: jnp.fmin,
+        aten.nextafter: jnp.nextafter,
     },
     promote=Promotion.COMMON,
 )
@@ -45,6 +44,7 @@ rules(
         aten.neg: operator.neg,
         aten.abs: jnp.abs,
         aten.reciprocal: jnp.reciprocal,
+        aten.copysign: jnp.copysign,
     },
     promote=Promotion.OPMATH,
 )
@@ -174,3 +174,13 @@ def _check_mask(x: torch.Tensor, mask: torch.Tensor, value: Any) -> None:
 @rule(aten.masked_fill, check=_check_mask)
 def masked_fill(x: Array, mask: Array, value: Scalar) -> Array:
     return jnp.where(mask, convert(value, x.dtype), x)
+
+
+@rule(aten.heaviside, promote=Promotion.COMMON)
+def heaviside(x: Array, at_zero: Array) -> Array:
+    return jnp.where(x == 0, at_zero, x > 0)
+
+
+@kernel(aten.equal)
+def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())

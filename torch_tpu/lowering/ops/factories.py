@@ -1,16 +1,17 @@
 """Tensors made from numbers. ATen's own zeros, ones and full are `empty` and then a fill."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_tpu.lowering.dtypes import convert, is_exact, opmath
-from torch_tpu.lowering.registry import Number, Scalar, Template, aten, define, kernel, rule
+from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, opmath
+from torch_tpu.lowering.registry import Number, Scalar, Template, aten, decomposition, define, kernel, rule
 
 
-def _check_fill(x: torch.Tensor, value: torch.Tensor | Number) -> None:
+def check_fill(x: torch.Tensor, value: torch.Tensor | Number) -> None:
     if not isinstance(value, torch.Tensor):
         torch.empty(1, dtype=x.dtype).fill_(value)  # Raises if the number overflows the dtype.
     elif value.dim() != 0:
@@ -23,7 +24,7 @@ def like_input(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return torch.empty_like(x, device="meta")
 
 
-@rule(aten.fill, meta=like_input, check=_check_fill)
+@rule(aten.fill, meta=like_input, check=check_fill)
 def fill(x: Template, value: Scalar) -> Scalar:
     return value
 
@@ -47,3 +48,37 @@ def arange(start: Any, end: Any, step: Any, *, dtype: torch.dtype | None, device
     """The ends stay run-time numbers, so the positions of a decoding loop compile nothing."""
     like = torch.arange(start, end, step, dtype=dtype, device="meta")
     return _STEPS(torch.empty_like(like, device=device), start, step)
+
+
+@kernel(aten.range.step)
+def closed_range(start: Any, end: Any, step: Any, *, dtype: torch.dtype | None, device: Any, **_: Any) -> torch.Tensor:
+    torch.arange(start, end, step, device="meta")  # Raises if the step does not lead to the end.
+    like = torch.empty(math.floor((end - start) / step) + 1, dtype=dtype, device=device)
+    return _STEPS(like, start, step)
+
+
+def evenly_spaced(start: Array, end: Array, count: int) -> Array:
+    """Each half is measured from its own end, so that both ends are exact."""
+    if count == 1:
+        return start[None]
+    position = jnp.arange(count, dtype=start.real.dtype)
+    step = (end - start) / lax.optimization_barrier(position[-1])  # XLA would multiply by a rounded reciprocal.
+    return jnp.where(position < count // 2, start + step * position, end - step * (count - 1 - position))
+
+
+@rule(aten.linspace)
+def linspace(start: Scalar, end: Scalar, count: int, *, out: Template) -> Array:
+    dtype = jnp.float64 if is_exact(out.dtype) else opmath(out.dtype)
+    return evenly_spaced(convert(convert(start, out.dtype), dtype), convert(convert(end, out.dtype), dtype), count)
+
+
+@rule(aten.logspace)
+def logspace(start: Scalar, end: Scalar, count: int, base: Scalar, *, out: Template) -> Array:
+    dtype = out.dtype if is_complex(out.dtype) else jnp.float64
+    start, end = (convert(convert(number, out.dtype), dtype) for number in (start, end))
+    return jnp.power(convert(base, dtype), evenly_spaced(start, end, count))
+
+
+@decomposition(aten._efficientzerotensor)
+def zeros(size: list[int], **placement: Any) -> torch.Tensor:
+    return torch.zeros(size, **placement)

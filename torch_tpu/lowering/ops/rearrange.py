@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert
@@ -18,6 +19,26 @@ def cat(tensors: Sequence[Array], dim: int, *, out: Template) -> Array:
 @rule(aten.flip)
 def flip(x: Array, dims: Sequence[int]) -> Array:
     return jnp.flip(x, dims) if x.ndim else x
+
+
+@rule(aten.repeat)
+def repeat(x: Array, counts: Sequence[int]) -> Array:
+    return jnp.tile(x, counts)
+
+
+def _roll_meta(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int]) -> torch.Tensor:
+    if not shifts:
+        raise RuntimeError("`shifts` required")
+    if len(shifts) != max(len(dims), 1):
+        raise RuntimeError(f"shifts and dimensions must align. shifts: {len(shifts)}, dims:{len(dims)}")
+    for dim in dims if x.numel() else ():
+        x.size(dim)  # Raises if there is no such dimension.
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+@rule(aten.roll, meta=_roll_meta)
+def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    return jnp.roll(x, tuple(shifts), tuple(dims) or None)
 
 
 @rule(aten.constant_pad_nd)

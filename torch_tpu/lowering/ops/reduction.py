@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import torch
+from jax import Array, lax
 
-from torch_tpu.lowering.dtypes import convert, widen
-from torch_tpu.lowering.registry import Template, aten, rule, rules
+from torch_tpu.lowering.dtypes import convert, is_exact, widen
+from torch_tpu.lowering.registry import Template, aten, decomposition, rule, rules
 
 Dims = int | Sequence[int] | None
 
@@ -71,7 +72,45 @@ rules(
 )
 
 
-@rule(aten.cumsum)
-def cumsum(x: Array, dim: int, *, out: Template) -> Array:
-    x = jnp.atleast_1d(widen(convert(x, out.dtype)))
-    return jnp.cumsum(x, dim, dtype=x.dtype).reshape(out.shape)
+def _check_nansum(x: torch.Tensor, *_: Any, **__: Any) -> None:
+    if x.is_complex():
+        raise RuntimeError("nansum does not support complex inputs")
+
+
+@rule(aten.nansum, check=_check_nansum)
+def nansum(x: Array, dim: Dims, keepdim: bool, *, out: Template) -> Array:
+    return _accumulating(jnp.sum)(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), dim, out=out)
+
+
+@rule(aten.aminmax)
+def aminmax(x: Array, *, dim: int | None, keepdim: bool, out: Sequence[Template]) -> list[Array]:
+    return [_selecting(reduce)(x, dim, out=out[0]) for reduce in (jnp.min, jnp.max)]
+
+
+@decomposition(aten._aminmax)
+def deprecated_aminmax(x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> Sequence[torch.Tensor]:
+    return torch.aminmax(x, dim=dim, keepdim=keepdim)
+
+
+def _check_hash(x: torch.Tensor, dim: Dims, *, keepdim: bool, mode: int) -> None:
+    if mode != 0 or x.is_complex():
+        raise RuntimeError(f"hash_tensor takes a real tensor and mode 0, but got {x.dtype} and mode {mode}")
+
+
+def _double_bits(x: Array) -> Array:
+    """The bits that a float has as a float64. A TPU's float64 is a pair of floats, and cannot be asked."""
+    if x.dtype == jnp.float64:
+        return lax.bitcast_convert_type(x, jnp.uint64)
+    bits = lax.bitcast_convert_type(widen(x), jnp.uint32).astype(jnp.uint64)
+    exponent, fraction = bits >> 23 & 0xFF, bits & 0x7FFFFF
+    # A subnormal float32 is a normal float64.
+    shift = jnp.where(exponent == 0, lax.clz(fraction.astype(jnp.uint32)).astype(jnp.uint64) - 8, 0)
+    rebiased = jnp.where(exponent == 0, jnp.where(fraction == 0, 0, 897 - shift), exponent + 896)
+    return bits >> 31 << 63 | jnp.where(exponent == 0xFF, 0x7FF, rebiased) << 52 | (fraction << shift & 0x7FFFFF) << 29
+
+
+@rule(aten.hash_tensor, check=_check_hash)
+def hash_tensor(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: Template) -> Array:
+    bits = x.astype(jnp.uint64) if is_exact(x.dtype) else _double_bits(x)
+    low, high = (lax.reduce_xor(half.astype(jnp.uint32), axes_of(x, dim)) for half in (bits, bits >> 32))
+    return (high.astype(jnp.uint64) << 32 | low).reshape(out.shape)
