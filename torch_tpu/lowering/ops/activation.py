@@ -1,11 +1,15 @@
-"""Activations whose decompositions would be slow or would take a number as a constant."""
+"""Activations that have no decomposition, or whose decomposition would be slow or take a number as a constant."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import Array
 
-from torch_tpu.lowering.dtypes import widen
-from torch_tpu.lowering.registry import Promotion, aten, rule
+from torch_tpu.lowering.dtypes import convert, opmath, widen
+from torch_tpu.lowering.ops.templates import require, require_floating
+from torch_tpu.lowering.registry import Promotion, Scalar, aten, decomposition, rule
 
 
 @rule(aten.relu)
@@ -28,3 +32,60 @@ def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
 @rule(aten._log_softmax)
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return jax.nn.log_softmax(jnp.atleast_1d(widen(x)), dim).reshape(x.shape)
+
+
+@rule(aten.silu, promote=Promotion.OPMATH)
+def silu(x: Array) -> Array:
+    return x * jax.nn.sigmoid(x)
+
+
+@rule(aten.leaky_relu, promote=Promotion.OPMATH)
+def leaky_relu(x: Array, slope: Scalar) -> Array:
+    return jnp.where(x > 0, x, x * slope)
+
+
+@rule(aten.hardshrink_backward, aten.softshrink_backward, promote=Promotion.COMMON)
+def shrink_backward(grad: Array, x: Array, threshold: Scalar) -> Array:
+    return jnp.where(jnp.abs(x) <= threshold, 0, grad)
+
+
+def _rrelu_meta(x: torch.Tensor, noise: torch.Tensor, *_: Any) -> torch.Tensor:
+    require_floating("rrelu", x)
+    require(x.shape == noise.shape, f"noise must have the input's shape {list(x.shape)}, but got {list(noise.shape)}")
+    return torch.empty_like(x, device="meta")
+
+
+@rule(aten.rrelu_with_noise, meta=_rrelu_meta, mutates=["noise"], random_when=lambda *arguments: arguments[4])
+def rrelu(
+    x: Array, noise: Array, low: Scalar, high: Scalar, training: bool, generator: None, *, rng: Array
+) -> tuple[Array, Array]:
+    dtype = opmath(x.dtype)
+    low, high = convert(low, dtype), convert(high, dtype)
+    if not training:
+        return leaky_relu(widen(x), (low + high) / 2), noise
+    slopes = jnp.where(x <= 0, jax.random.uniform(rng, x.shape, dtype, low, high), 1).astype(x.dtype)
+    return x * slopes, slopes
+
+
+@decomposition(aten._add_relu)
+def add_relu(a: torch.Tensor, b: Any, alpha: Any = 1) -> torch.Tensor:
+    return torch.add(a, b, alpha=alpha).relu()
+
+
+@decomposition(aten.glu_jvp)
+def glu_tangent(result: torch.Tensor, x: torch.Tensor, tangent: torch.Tensor, dim: int) -> torch.Tensor:
+    gate, (of_value, of_gate) = x.chunk(2, dim)[1].sigmoid(), tangent.chunk(2, dim)
+    return of_value * gate + result * (1 - gate) * of_gate
+
+
+@decomposition(aten._masked_softmax)
+def masked_softmax(x: torch.Tensor, mask: torch.Tensor, dim: int | None, mask_type: int | None) -> torch.Tensor:
+    if mask_type == 1 and mask.dim() == 2 and x.dim() == 4:  # It has a row of keys for each sequence.
+        mask = mask[:, None, None]
+    return x.masked_fill(mask, -torch.inf).softmax(-1 if dim is None else dim)
+
+
+@decomposition(aten._masked_softmax_backward)
+def masked_softmax_backward(grad: torch.Tensor, y: torch.Tensor, mask: torch.Tensor, dim: int | None) -> torch.Tensor:
+    products = (grad * y).masked_fill(mask, 0)
+    return (products - y * products.sum(-1 if dim is None else dim, keepdim=True)).masked_fill(mask, 0)

@@ -1,10 +1,15 @@
-"""Losses that index by class, whose targets must be checked."""
+"""Losses whose targets or inputs must be checked. The others are PyTorch's decompositions."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import opmath, widen
+from torch_tpu.lowering.ops.templates import empty, like_second, require, require_floating
 from torch_tpu.lowering.registry import Template, aten, rule
 
 _NONE, _MEAN = 0, 1
@@ -46,3 +51,104 @@ def nll_loss_backward(
     grad = widen(grad).reshape(weights.shape if grad.size > 1 else ())
     scale = -weights * (grad / widen(total) if reduction == _MEAN else grad)
     return jnp.where(chosen, jnp.expand_dims(scale, min(1, x.ndim - 1)), 0)
+
+
+def _reduce(losses: Array, reduction: int) -> Array:
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _bce_meta(x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, reduction: int) -> torch.Tensor:
+    require_floating("binary_cross_entropy", x)
+    require(x.dtype == target.dtype, f"Found dtype {target.dtype} but expected {x.dtype}")
+    require(
+        x.squeeze().shape == target.squeeze().shape, f"A target of {list(target.shape)} does not fit {list(x.shape)}"
+    )
+    if weight is not None:
+        require(torch.broadcast_shapes(x.shape, weight.shape) == x.shape, f"weight does not fit {list(x.shape)}")
+    return empty(x.shape if reduction == _NONE else (), x.dtype)
+
+
+@rule(aten.binary_cross_entropy, meta=_bce_meta)
+def binary_cross_entropy(x: Array, target: Array, weight: Array | None, reduction: int) -> Array:
+    x, target = widen(x), widen(target).reshape(x.shape)
+    for name, values in (("input", x), ("target", target)):
+        fail_if(~((values >= 0) & (values <= 1)), RuntimeError, f"all elements of {name} should be between 0 and 1")
+    losses = (target - 1) * jnp.maximum(jnp.log1p(-x), -100) - target * jnp.maximum(jnp.log(x), -100)
+    return _reduce(losses if weight is None else losses * weight, reduction)
+
+
+def _check_scores(x: torch.Tensor, target: torch.Tensor) -> None:
+    require(x.dim() <= 2 and all(x.shape[-1:]), f"Expected a non-empty vector or matrix, but got {list(x.shape)}")
+    require_floating("A margin loss", x)
+    require(target.dtype is torch.int64, f"expected scalar type Long but found {target.dtype}")
+
+
+def _margin_meta(x: torch.Tensor, target: torch.Tensor, p: int, margin: float, weight: Any, reduction: int) -> Any:
+    require(p in (1, 2), f"only p == 1 and p == 2 supported, but got {p}")
+    _check_scores(x, target)
+    rows, classes = (1, 1, *x.shape)[-2:]
+    require(
+        target.dim() <= 1 and target.numel() == rows, f"inconsistent target size {list(target.shape)} for {rows} rows"
+    )
+    fits = weight is None or (weight.dim() <= 1 and weight.numel() == classes)
+    require(fits, f"inconsistent weight size, expected {classes}")
+    return empty([rows] if reduction == _NONE and target.dim() else (), x.dtype)
+
+
+@rule(aten.multi_margin_loss, meta=_margin_meta)
+def multi_margin_loss(
+    x: Array, target: Array, p: int, margin: float, weight: Array | None, reduction: int, *, out: Template
+) -> Array:
+    return _margin_losses(widen(x), target, p, margin, weight, reduction).reshape(out.shape)
+
+
+def _margin_losses(x: Array, target: Array, p: int, margin: float, weight: Array | None, reduction: int) -> Array:
+    x, target = jnp.atleast_2d(x), target.reshape(-1, 1)
+    classes = x.shape[1]
+    fail_if((target < 0) | (target >= classes), RuntimeError, f"target out of range for {classes} classes")
+    chosen = jnp.arange(classes) == target
+    excess = margin - jnp.where(chosen, x, 0).sum(1, keepdims=True) + x
+    excess = jnp.where(~chosen & (excess > 0), excess, 0) ** int(p)
+    return _reduce((excess if weight is None else excess * weight.reshape(-1)[target]).mean(1), reduction)
+
+
+def _gradient(loss: Any, x: Array, grad: Array) -> Array:
+    value, pull_back = jax.vjp(loss, widen(x))
+    return pull_back(widen(grad).reshape(value.shape))[0]
+
+
+@rule(aten.multi_margin_loss_backward, meta=like_second)
+def multi_margin_loss_backward(
+    grad: Array, x: Array, target: Array, p: int, margin: float, weight: Array | None, reduction: int
+) -> Array:
+    return _gradient(lambda x: _margin_losses(x, target, p, margin, weight, reduction), x, grad)
+
+
+def _multilabel_meta(x: torch.Tensor, target: torch.Tensor, reduction: int) -> tuple[torch.Tensor, torch.Tensor]:
+    _check_scores(x, target)
+    fits = target.shape == x.shape or (max(x.dim(), target.dim()) <= 1 and x.numel() == target.numel())
+    require(fits, f"inconsistent target size: {list(target.shape)} for input of size: {list(x.shape)}")
+    return empty(x.shape[:-1] if reduction == _NONE else (), x.dtype), empty(target.shape, x.dtype)
+
+
+def _multilabel_losses(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
+    """A row's labels end at its first -1. One that is listed twice counts twice."""
+    x, target = jnp.atleast_2d(x), jnp.atleast_2d(target)
+    classes = x.shape[1]
+    fail_if((target < -1) | (target >= classes), RuntimeError, f"target is out of range for {classes} classes")
+    listed = jnp.cumsum(target < 0, 1, dtype=jnp.int32) == 0
+    counts = (listed[..., None] & (target[..., None] == jnp.arange(classes))).sum(1, dtype=x.dtype)
+    excess = 1 - x[:, :, None] + x[:, None, :]
+    counted = (counts[:, :, None] > 0) & (counts[:, None, :] == 0) & (excess > 0)
+    return _reduce((jnp.where(counted, excess, 0) * counts[..., None]).sum((1, 2)) / classes, reduction), counts > 0
+
+
+@rule(aten.multilabel_margin_loss_forward, meta=_multilabel_meta)
+def multilabel_margin_loss(x: Array, target: Array, reduction: int, *, out: Any) -> tuple[Array, Array]:
+    losses, is_target = _multilabel_losses(widen(x), target, reduction)
+    return losses.reshape(out[0].shape), is_target.reshape(target.shape)
+
+
+@rule(aten.multilabel_margin_loss_backward, meta=like_second)
+def multilabel_margin_loss_backward(grad: Array, x: Array, target: Array, reduction: int, is_target: Template) -> Array:
+    return _gradient(lambda x: _multilabel_losses(x, target, reduction)[0], x, grad)
