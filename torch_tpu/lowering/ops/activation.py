@@ -55,14 +55,18 @@ def _rrelu_meta(x: torch.Tensor, noise: torch.Tensor, *_: Any) -> torch.Tensor:
     return torch.empty_like(x, device="meta")
 
 
-@rule(aten.rrelu_with_noise, meta=_rrelu_meta, mutates=["noise"], random_when=lambda *arguments: arguments[4])
+def _is_training(*arguments: Any) -> bool:
+    return arguments[4]
+
+
+@rule(aten.rrelu_with_noise, meta=_rrelu_meta, mutates=["noise"], mutates_when=_is_training, random_when=_is_training)
 def rrelu(
     x: Array, noise: Array, low: Scalar, high: Scalar, training: bool, generator: None, *, rng: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | None]:
     dtype = opmath(x.dtype)
     low, high = convert(low, dtype), convert(high, dtype)
     if not training:
-        return leaky_relu(widen(x), (low + high) / 2), noise
+        return leaky_relu(widen(x), (low + high) / 2), None
     slopes = jnp.where(x <= 0, jax.random.uniform(rng, x.shape, dtype, low, high), 1).astype(x.dtype)
     return x * slopes, slopes
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, opmath, widen
 from torch_tpu.lowering.ops.templates import empty, like, like_second, require, require_floating
-from torch_tpu.lowering.registry import Scalar, Template, aten, decomposition, kernel, rule
+from torch_tpu.lowering.registry import Scalar, Template, aten, decomposition, rule
 
 Tensor = torch.Tensor
 _RUNNING = ("running_mean", "running_var")
@@ -79,18 +79,20 @@ def _forward_meta(x: Tensor, parameters: Sequence[Tensor | None], training: bool
     return like(x), empty(size, dtype), empty(size, dtype)
 
 
-def _training_meta(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    both = (rest[2] is None) == (rest[3] is None)
+def _meta(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    mean, variance, training = rest[2:5]
+    both = (mean is None) == (variance is None)
     require(both, "running_mean and running_var must either both be None or neither be None", ValueError)
-    return _forward_meta(x, rest[:4], True)
+    require(training or mean is not None, "running_mean must be defined in evaluation mode")
+    return _forward_meta(x, rest[:4], training)
 
 
 @rule(
     aten.native_batch_norm.default,
     aten._native_batch_norm_legit.default,
-    when=lambda *arguments: arguments[5],
-    meta=_training_meta,
+    meta=_meta,
     mutates=_RUNNING,
+    mutates_when=lambda *arguments: arguments[5],
 )
 def batch_norm(
     x: Array,
@@ -101,7 +103,10 @@ def batch_norm(
     training: bool,
     momentum: Scalar,
     eps: float,
-) -> tuple[Array | None, ...]:
+) -> tuple[Array | int | None, ...]:
+    if not training:
+        assert running_mean is not None and running_var is not None
+        return frozen_batch_norm(x, weight, bias, running_mean, running_var, momentum, eps)
     mean, variance = _moments(x)
     inverse = _inverse_deviation(variance, eps)
     running = _update((running_mean, running_var), mean, variance, _count(x), momentum)
@@ -113,12 +118,6 @@ def frozen_batch_norm(
     x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, momentum: Scalar, eps: float
 ) -> tuple[Array, int, int]:
     return _normalize(x, weight, bias, mean, lax.rsqrt(widen(variance) + eps)), 0, 0
-
-
-@kernel(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
-def evaluate_batch_norm(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    require(arguments[3] is not None and arguments[4] is not None, "batch_norm needs running statistics to evaluate")
-    return aten._native_batch_norm_legit_no_training(*arguments[:5], *arguments[6:])
 
 
 @decomposition(aten._native_batch_norm_legit.no_stats)

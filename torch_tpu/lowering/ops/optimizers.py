@@ -91,7 +91,7 @@ def optimizer_step(
     numbers: Sequence[Scalar],
     flags: Sequence[bool],
 ) -> tuple[list[Array], list[Array]]:
-    """`states` holds one kind of state for all the parameters, then the next. A tensor `lr` replaces the first number."""
+    """`states` holds one kind for all the parameters, then the next. A tensor `lr` replaces the first number."""
     maximize, *options = flags
     numbers = numbers if lr is None else [lr.reshape(()), *numbers[1:]]
     rows = []

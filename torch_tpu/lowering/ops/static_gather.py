@@ -1,4 +1,4 @@
-"""Gathers along an axis at places that are known while tracing. A TPU slices and broadcasts much faster than it gathers.
+"""Gathers along an axis at places that are known while tracing. A TPU slices much faster than it gathers.
 
 All of it is linear, so the backward passes are its transposes.
 """
