@@ -8,7 +8,8 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
-from torch_tpu.lowering.dtypes import convert, is_exact, opmath
+from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, opmath
+from torch_tpu.lowering.ops.factories import check_fill
 from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, kernel, rule, rules
 
 rules(
@@ -169,10 +170,13 @@ def where(condition: Array, a: Array, b: Array, *, out: Template) -> Array:
 def _check_mask(x: torch.Tensor, mask: torch.Tensor, value: Any) -> None:
     if mask.dtype is not torch.bool:
         raise RuntimeError(f"masked_fill only supports boolean masks, but got mask with dtype {mask.dtype}")
+    check_fill(x, value)
 
 
 @rule(aten.masked_fill, check=_check_mask)
 def masked_fill(x: Array, mask: Array, value: Scalar) -> Array:
+    if jnp.iscomplexobj(value) and not is_complex(x.dtype):
+        fail_if(jnp.imag(value) != 0, RuntimeError, f"value cannot be converted to type {x.dtype} without overflow")
     return jnp.where(mask, convert(value, x.dtype), x)
 
 

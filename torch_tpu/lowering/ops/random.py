@@ -1,34 +1,145 @@
 """Random draws. ATen's rand, randn and their kin are `empty` and then one of these in place."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from torch_tpu.lowering.context import fail_if
-from torch_tpu.lowering.dtypes import convert, opmath, widen
+from torch_tpu.lowering.dtypes import convert, is_complex, opmath, widen
 from torch_tpu.lowering.ops.factories import like_input
-from torch_tpu.lowering.registry import Scalar, Template, aten, rule
+from torch_tpu.lowering.ops.indexing import position_dtype
+from torch_tpu.lowering.ops.searching import bisect
+from torch_tpu.lowering.registry import Scalar, Template, aten, define, kernel, rule
 
 
-@rule(aten.uniform, meta=like_input)
-def uniform(x: Template, low: Scalar, high: Scalar, *, rng: Array) -> Array:
-    dtype = opmath(x.dtype)
-    low, high = convert(low, dtype), convert(high, dtype)
-    values = convert(low + (high - low) * jax.random.uniform(rng, x.shape, dtype), x.dtype)
+def check_on_cpu(fill: Callable[..., Any], x: torch.Tensor, *numbers: Any) -> None:
+    """Raises what the in-place draw raises on the CPU for these numbers and this dtype."""
+    fill(torch.empty(1, dtype=x.dtype, device="cpu"), *numbers, generator=torch.Generator())
+
+
+def checked_by(fill: Callable[..., Any]) -> Callable[..., None]:
+    return lambda x, *numbers, generator: check_on_cpu(fill, x, *numbers)
+
+
+def unit_uniform(rng: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Draws from [0, 1), in the dtype that PyTorch computes in."""
+    if dtype != jnp.float64:
+        return jax.random.uniform(rng, shape, jnp.float32)
+    # JAX would set a float64's bits, which a TPU cannot.
+    return (jax.random.bits(rng, shape, jnp.uint64) >> 11).astype(jnp.float64) * 2.0**-53
+
+
+def standard_normal(rng: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
+    if is_complex(dtype):
+        real, imaginary = standard_normal(rng, (2, *shape), jnp.finfo(dtype).dtype) * 0.5**0.5
+        return lax.complex(real, imaginary)
+    if dtype != jnp.float64:
+        return jax.random.normal(rng, shape, jnp.float32)
+    radius, turn = unit_uniform(rng, (2, *shape), dtype)
+    return jnp.sqrt(-2 * jnp.log1p(-radius)) * jnp.cos(2 * jnp.pi * turn)
+
+
+_UNIFORM = define("uniform(Tensor like, float low, float high, *, Generator? generator) -> Tensor")
+
+
+@rule(_UNIFORM, meta=like_input)
+def draw_uniform(x: Template, low: Scalar, high: Scalar, *, rng: Array) -> Array:
+    if is_complex(x.dtype):
+        return lax.complex(*draw_uniform(Template((2, *x.shape), jnp.finfo(x.dtype).dtype), low, high, rng=rng))
+    low, high = convert(low, opmath(x.dtype)), convert(high, opmath(x.dtype))
+    values = convert(low + (high - low) * unit_uniform(rng, x.shape, x.dtype), x.dtype)
     return jnp.where(values == convert(high, x.dtype), convert(low, x.dtype), values)  # Rounding must not reach `high`.
 
 
-@rule(aten.normal_functional, meta=like_input)
+@kernel(aten.uniform.default)
+def uniform(x: torch.Tensor, low: float, high: float, *, generator: torch.Generator | None) -> torch.Tensor:
+    """A rule's `check` would not see every pair of run-time numbers."""
+    check_on_cpu(torch.Tensor.uniform_, x, low, high)
+    return _UNIFORM(x, low, high, generator=generator)
+
+
+_INTEGERS = define("integers(Tensor like, Scalar low, Scalar span, *, Generator? generator) -> Tensor")
+
+
+@rule(_INTEGERS, meta=like_input)
+def draw_integers(x: Template, low: Scalar, span: Scalar, *, rng: Array) -> Array:
+    """`span` is a uint64 in an int64's bits, with 0 for 2**64."""
+    bits, span = jax.random.bits(rng, x.shape, jnp.uint64), convert(span, jnp.uint64)
+    return jnp.where(span == 0, bits, bits % span).astype(jnp.int64) + low
+
+
+def _largest_integer(dtype: torch.dtype) -> int:
+    """Up to which the dtype holds every integer."""
+    if dtype.is_floating_point:
+        return int(2 / torch.finfo(dtype).eps)
+    return 1 if dtype is torch.bool else min(torch.iinfo(dtype).max, 2**63 - 1)
+
+
+@kernel(aten.random)
+def integers(x: torch.Tensor, *bounds: Any, generator: torch.Generator | None) -> torch.Tensor:
+    check_on_cpu(torch.Tensor.random_, x, *bounds)
+    low, end = (0, None) if not bounds else (0, *bounds)[-2:]
+    span = (_largest_integer(x.dtype) + 1 if end is None else end) - low
+    return _INTEGERS(x, low, span - 2**64 if span >= 2**63 else span, generator=generator)
+
+
+def _randperm_meta(n: int, *, dtype: torch.dtype | None, **_: Any) -> torch.Tensor:
+    dtype = dtype or torch.int64
+    if not 0 <= n <= _largest_integer(dtype) + 1:
+        raise RuntimeError(f"randperm: n must be from 0 to {_largest_integer(dtype) + 1} for {dtype}, but got {n}")
+    return torch.empty(n, dtype=dtype, device="meta")
+
+
+@rule(aten.randperm.generator, meta=_randperm_meta)
+def randperm(n: int, *, rng: Array) -> Array:
+    return jax.random.permutation(rng, jnp.arange(n, dtype=position_dtype(n)))
+
+
+@rule(aten.normal_functional, meta=like_input, check=checked_by(torch.Tensor.normal_))
 def normal(x: Template, mean: Scalar, std: Scalar, *, rng: Array) -> Array:
-    return jax.random.normal(rng, x.shape, opmath(x.dtype)) * std + mean
+    values = standard_normal(rng, x.shape, x.dtype) * std
+    return values + (mean * (1 + 1j) if is_complex(x.dtype) else mean)
 
 
-@rule(aten.bernoulli.p, aten.bernoulli.Tensor, meta=like_input)
+def _normal_meta(mean: Any, std: Any, **_: Any) -> torch.Tensor:
+    tensors = [x for x in (mean, std) if isinstance(x, torch.Tensor)]
+    if isinstance(std, torch.Tensor) and std.is_complex():
+        raise RuntimeError("normal expects standard deviation to be non-complex")
+    check_on_cpu(torch.Tensor.normal_, tensors[0], 0, 1 if isinstance(std, torch.Tensor) else std)
+    return torch.empty(torch.broadcast_shapes(*(x.shape for x in tensors)), dtype=tensors[0].dtype, device="meta")
+
+
+@rule(aten.normal.Tensor_float, meta=_normal_meta)
+def normal_around(mean: Scalar, std: Scalar, *, rng: Array, out: Template) -> Array:
+    return standard_normal(rng, out.shape, out.dtype) * std + mean
+
+
+@rule(aten.normal.Tensor_Tensor, aten.normal.float_Tensor, meta=_normal_meta)
+def normal_with_spreads(mean: Scalar, std: Array, *, rng: Array, out: Template) -> Array:
+    fail_if(~(std >= 0), RuntimeError, "normal expects all elements of std >= 0.0")
+    return normal_around(mean, std, rng=rng, out=out)
+
+
+@rule(aten.bernoulli.p, meta=like_input, check=checked_by(torch.Tensor.bernoulli_))
 def bernoulli(x: Template, p: Scalar, *, rng: Array) -> Array:
     return jax.random.uniform(rng, x.shape, jnp.float32) < p
+
+
+def _check_probabilities(x: torch.Tensor, p: torch.Tensor, **_: Any) -> None:
+    if not p.is_floating_point():
+        raise NotImplementedError(f"bernoulli takes floating-point probabilities, but got {p.dtype}")
+    like_input(p).expand(x.shape)
+
+
+@rule(aten.bernoulli.Tensor, meta=like_input, check=_check_probabilities)
+def bernoulli_of_each(x: Template, p: Array, *, rng: Array) -> Array:
+    fail_if(~((p >= 0) & (p <= 1)), RuntimeError, "Expected every probability to be from 0 to 1")
+    return bernoulli(x, p, rng=rng)
 
 
 def _dropout_meta(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -48,7 +159,18 @@ def dropout_backward(grad: Array, keep: Array, scale: Scalar) -> Array:
     return widen(grad) * keep * scale
 
 
-@rule(aten.multinomial)
+def _multinomial_meta(weights: torch.Tensor, count: int, replacement: bool, **_: Any) -> torch.Tensor:
+    if weights.dim() not in (1, 2) or not weights.is_floating_point():
+        raise RuntimeError(f"multinomial takes floats in 1 or 2 dims, but got {weights.dtype}{list(weights.shape)}")
+    if count <= 0 or not weights.size(-1) or (count > weights.size(-1) and not replacement):
+        how = "with" if replacement else "without"
+        raise RuntimeError(f"multinomial cannot draw {count} of {weights.size(-1)} categories {how} replacement")
+    if weights.size(-1) > 2**24:
+        raise RuntimeError(f"number of categories cannot exceed 2^24, but got {weights.size(-1)}")
+    return torch.empty((*weights.shape[:-1], count), dtype=torch.int64, device="meta")
+
+
+@rule(aten.multinomial, meta=_multinomial_meta)
 def multinomial(weights: Array, count: int, replacement: bool, *, rng: Array) -> Array:
     weights = widen(weights)
     invalid = ~jnp.isfinite(weights) | (weights < 0)
@@ -56,7 +178,7 @@ def multinomial(weights: Array, count: int, replacement: bool, *, rng: Array) ->
     fail_if(weights.sum(-1) == 0, RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
     if replacement and count > 1:
         totals = jnp.cumsum(jnp.atleast_2d(weights), -1)
-        points = (1 - jax.random.uniform(rng, (len(totals), count), totals.dtype)) * totals[:, -1:]
-        return jax.vmap(jnp.searchsorted)(totals, points).reshape(*weights.shape[:-1], count)
-    scores = jnp.log(weights) + jax.random.gumbel(rng, weights.shape, weights.dtype)
-    return scores.argmax(-1, keepdims=True) if count == 1 else jax.lax.top_k(scores, count)[1]
+        points = (1 - unit_uniform(rng, (len(totals), count), totals.dtype)) * totals[:, -1:]
+        return bisect(totals, points, right=False).reshape(*weights.shape[:-1], count)
+    scores = jnp.log(weights).astype(jnp.float32) + jax.random.gumbel(rng, weights.shape, jnp.float32)
+    return scores.argmax(-1, keepdims=True) if count == 1 else lax.top_k(scores, count)[1]

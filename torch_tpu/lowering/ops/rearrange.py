@@ -7,7 +7,7 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert
-from torch_tpu.lowering.registry import Scalar, Template, aten, rule
+from torch_tpu.lowering.registry import Scalar, Template, aten, kernel, rule
 
 
 @rule(aten.cat)
@@ -19,6 +19,13 @@ def cat(tensors: Sequence[Array], dim: int, *, out: Template) -> Array:
 @rule(aten.flip)
 def flip(x: Array, dims: Sequence[int]) -> Array:
     return jnp.flip(x, dims) if x.ndim else x
+
+
+@kernel(aten.narrow_copy)
+def narrow_copy(x: torch.Tensor, dim: int, start: int, length: int) -> torch.Tensor:
+    if dim >= x.dim():
+        raise RuntimeError(f"narrow_copy(): a tensor of {x.dim()} dimensions has no dimension {dim}")
+    return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
 @rule(aten.repeat)
