@@ -61,8 +61,8 @@ def polygamma(n: int, x: Array) -> Array:
 def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
     # XLA forms a log x - x - lgamma(a), which in float32 has no digits left by the time a is a million.
     a, x = (value.astype(jnp.float64) for value in jnp.broadcast_arrays(a, x))
-    undefined = ~(a >= 0) | ~(x >= 0) | ((a == x) & ((a == 0) | jnp.isinf(a)))
-    nothing, everything = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x)
+    nothing, everything = (x == 0) | jnp.isinf(a), ((a == 0) & (x >= 0)) | jnp.isinf(x)
+    undefined = (a < 0) | (x < 0) | jnp.where(nothing | everything, nothing & everything, jnp.isnan(a + x))
     a, x = (jnp.where(undefined | nothing | everything, 1, value) for value in (a, x))
     result = lax.igammac(a, x) if upper else lax.igamma(a, x)
     return jnp.where(undefined, jnp.nan, jnp.where(nothing | everything, everything != upper, result))
