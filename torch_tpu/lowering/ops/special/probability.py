@@ -11,6 +11,9 @@ from torch_tpu.lowering.registry import aten
 
 _FAR = 2
 
+real_function(aten.erfc)(lax.erfc)
+real_function(aten.erfinv)(lax.erf_inv)
+
 
 @real_function(aten.special_erfcx)
 def erfcx(x: Array) -> Array:
