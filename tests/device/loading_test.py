@@ -90,7 +90,9 @@ def test_another_torch_is_refused_before_the_extension_loads():
 
 
 def test_chips_are_found_on_the_pci_bus(tmp_path):
-    for slot, ids in enumerate([("0x1ae0", "0x006f"), ("0x1ae0", "0x0042"), ("0x8086", "0x006f"), ("0x1ae0", "0x006f")]):
+    for slot, ids in enumerate(
+        [("0x1ae0", "0x006f"), ("0x1ae0", "0x0042"), ("0x8086", "0x006f"), ("0x1ae0", "0x006f")]
+    ):
         (tmp_path / str(slot)).mkdir()
         for name, value in zip(("vendor", "device"), ids, strict=True):
             (tmp_path / str(slot) / name).write_text(value + "\n")

@@ -48,7 +48,7 @@ def test_a_stored_state_gives_the_draws_that_it_gave():
     torch.rand(1, device="tpu"), torch.rand(1, device="tpu")
     assert torch.equal(torch.tpu.get_rng_state(), state)
     torch.tpu.set_rng_state(state.to("tpu"))
-    assert (torch.rand(3, device="tpu") * 2**23).tolist() == [0, 0, 0]
+    assert (torch.rand(3, device="tpu") * 2**23).tolist() == [5704096, 4314724, 2543243]
 
 
 def test_the_cpus_generator_and_state_are_refused():

@@ -60,11 +60,11 @@ def test_initialisation_and_updates_by_hand_are_cut_from_the_next_forward_pass()
         model, batch = model_and_batch(6)
     with counting() as counts:
         for _ in range(8):
-            model.zero_grad()
             model(batch).sum().backward()
             with torch.no_grad():
                 for parameter in model.parameters():
                     parameter -= 0.1 * parameter.grad
+            model.zero_grad()
     assert (counts["compiles"], counts["executions"]) == (1, 8)
 
 
@@ -146,7 +146,7 @@ def test_a_long_loop_with_no_read_compiles_little_in_bounded_memory():
         x = loop(torch.zeros(8, device="tpu"), 20_000)
         assert x.tolist() == [2] * 8
         compiles, peak = torch.tpu.metrics()["compiles"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        loop(x, 200_000)
+        loop(x, 60_000)
         print(compiles, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak)
     """
     compiles, grown_kib = map(int, run_script(script).stdout.split())

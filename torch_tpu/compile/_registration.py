@@ -66,7 +66,7 @@ def _refuse_inductor() -> None:
         @staticmethod
         def create(*_: Any, **__: Any) -> NoReturn:
             raise RuntimeError(
-                'Inductor cannot compile tensors on the tpu device. Use torch.compile(backend="tpu"), or name no backend.'
+                'Inductor cannot compile for the tpu device. Use torch.compile(backend="tpu"), or name no backend.'
             )
 
     refusal: Callable[..., Any] = Refusal

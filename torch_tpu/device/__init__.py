@@ -82,6 +82,8 @@ __all__ = [
 # PyTorch looks for these two on a device's module.
 _lazy_init = init
 _is_in_bad_fork = _C.in_bad_fork
+# Activation checkpointing saves a device's random state only if this is true. Ours needs no runtime.
+_initialized = True
 
 
 def metrics() -> dict[str, int]:

@@ -18,11 +18,17 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("tpu", index_of(device)), priority=priority)
 
 
-class Event(torch.Event):
+class _EventType(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Event) and value.device.type == "tpu"
+
+
+class Event(torch.Event, metaclass=_EventType):
     """As `torch.cuda.Event`. Recording one with `enable_timing` waits for the device."""
 
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> "Event":
-        return super().__new__(cls, "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
+        # torch.Event's methods refuse an instance of a subclass.
+        return torch.Event("tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
 
 
 def _as_ours(stream: torch.Stream, stream_id: int) -> Stream:

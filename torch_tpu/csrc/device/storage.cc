@@ -22,16 +22,38 @@ struct Usage {
 };
 std::array<Usage, kMaxDevices> usage;
 
-// Storages made while capturing stand for memory that is never allocated.
+// A storage in the ring of all that exist.
 struct CountedState : StorageState {
-  int64_t counted_bytes = 0;
+  int64_t counted_bytes = 0;  // None for a storage made while capturing: its memory is never allocated.
+  CountedState* previous = this;
+  CountedState* next = this;
 };
+auto* const ring = new CountedState;
+auto* const ring_mutex = new std::mutex;
+
+// PyTorch's older format, which pickle uses too, reaches a storage by wrapping its address in a second one.
+StorageState* FindByAddress(const c10::Storage& storage) {
+  const std::lock_guard lock(*ring_mutex);
+  for (CountedState* state = ring->next; state != ring; state = state->next) {
+    if (state->address == reinterpret_cast<uintptr_t>(storage.data())) {
+      return static_cast<size_t>(state->counted_bytes) == storage.nbytes() ? state : nullptr;
+    }
+  }
+  return nullptr;
+}
 
 void Free(void* context) {
+  if (InBadFork()) return;  // Another thread may have held a lock at the fork.
   const std::unique_ptr<CountedState> state(static_cast<CountedState*>(static_cast<StorageState*>(context)));
+  {
+    const std::lock_guard lock(*ring_mutex);
+    state->previous->next = state->next;
+    state->next->previous = state->previous;
+  }
   usage[state->device].current.fetch_sub(state->counted_bytes, std::memory_order_relaxed);
   const ValuePtr& value = state->contents.value;
-  if (value && value->state() == Value::State::kReady && value.use_count() > 1) {
+  if (value && value->state() == Value::State::kReady && value.use_count() > 1 &&
+      value->storage_id == state->address) {
     NotePinned(state->device, state->counted_bytes);
   }
 }
@@ -46,6 +68,12 @@ c10::DataPtr Allocate(c10::DeviceIndex device, Contents contents) {
     state->counted_bytes = nbytes;
     const int64_t now = usage[device].current.fetch_add(nbytes, std::memory_order_relaxed) + nbytes;
     if (now > usage[device].peak.load(std::memory_order_relaxed)) usage[device].peak = now;
+  }
+  {
+    const std::lock_guard lock(*ring_mutex);
+    state->previous = ring;
+    state->next = ring->next;
+    ring->next = ring->next->previous = state;
   }
   void* data = nbytes > 0 ? reinterpret_cast<void*>(state->address) : nullptr;
   return {data, static_cast<StorageState*>(state), Free, c10::Device(kTpu, device)};
@@ -100,9 +128,12 @@ REGISTER_ALLOCATOR(kTpu, allocator)
 }  // namespace
 
 StorageState& StorageState::Of(const c10::Storage& storage) {
-  TORCH_CHECK(storage && storage.data_ptr().get_deleter() == Free,
-              "A tensor on the tpu device has a storage that the device did not allocate.");
-  return *static_cast<StorageState*>(storage.data_ptr().get_context());
+  if (storage && storage.data_ptr().get_deleter() == Free) {
+    return *static_cast<StorageState*>(storage.data_ptr().get_context());
+  }
+  StorageState* state = storage ? FindByAddress(storage) : nullptr;
+  TORCH_CHECK(state != nullptr, "A tensor on the tpu device has a storage that the device did not allocate.");
+  return *state;
 }
 
 void StorageState::Assign(Contents next) {

@@ -1,0 +1,106 @@
+"""A Llama's AdamW step in bfloat16, compiled for v6e."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import torch
+import torch.nn.functional as F
+from jax import Array
+from torch import Tensor, nn
+
+from tools.benchmarks import jax_training, v6e
+from tools.benchmarks.gpt import torch_step
+from tools.benchmarks.measure import Row
+
+WIDTH, LAYERS, HEADS, KEY_HEADS, HIDDEN, VOCABULARY, BATCH, LENGTH = 2048, 4, 16, 4, 5632, 32000, 4, 2048
+HEAD = WIDTH // HEADS
+MATRICES = {
+    "q": (WIDTH, WIDTH),
+    "k": (WIDTH, KEY_HEADS * HEAD),
+    "v": (WIDTH, KEY_HEADS * HEAD),
+    "merge": (WIDTH, WIDTH),
+    "gate": (WIDTH, HIDDEN),
+    "up": (WIDTH, HIDDEN),
+    "down": (HIDDEN, WIDTH),
+}
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.RMSNorm(WIDTH, 1e-5), nn.RMSNorm(WIDTH, 1e-5)
+        self.linear = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in MATRICES.items()})
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        def rotate(t: Tensor) -> Tensor:
+            first, second = t.chunk(2, -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+        linear, h = self.linear, self.norm1(x)
+        q, k, v = (linear[name](h).unflatten(2, (-1, HEAD)).transpose(1, 2) for name in "qkv")
+        heads = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
+        x = x + linear["merge"](heads.transpose(1, 2).flatten(2))
+        h = self.norm2(x)
+        return x + linear["down"](F.silu(linear["gate"](h)) * linear["up"](h))
+
+
+class Llama(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.blocks = nn.Embedding(VOCABULARY, WIDTH), nn.ModuleList(Block() for _ in range(LAYERS))
+        self.norm, self.head = nn.RMSNorm(WIDTH, 1e-5), nn.Linear(WIDTH, VOCABULARY, bias=False)
+
+    def forward(self, tokens: Tensor, targets: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = self.tokens(tokens)
+        for block in self.blocks:
+            x = block(x, cos, sin)
+        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1).float(), targets.flatten())
+
+
+def jax_loss(p: jax_training.Tree, tokens: Array, targets: Array, cos: Array, sin: Array) -> Array:
+    def norm(x: Array, weight: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)).astype(x.dtype) * weight
+
+    def rotate(t: Array) -> Array:
+        (first, second), c, s = jnp.split(t, 2, -1), cos[:, None], sin[:, None]
+        return jnp.concatenate([first * c - second * s, second * c + first * s], -1)
+
+    x = p["tokens"][tokens]
+    for block in p["blocks"]:
+        h = norm(x, block["norm1"])
+        q, k, v = ((h @ block[name]).reshape(BATCH, LENGTH, -1, HEAD) for name in "qkv")
+        x += jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True).reshape(x.shape) @ block["merge"]
+        h = norm(x, block["norm2"])
+        x += (jax.nn.silu(h @ block["gate"]) * (h @ block["up"])) @ block["down"]
+    return jax_training.cross_entropy(norm(x, p["norm"]) @ p["head"], targets)
+
+
+def make_step(compiled: bool) -> Callable[[], Tensor]:
+    model = Llama().bfloat16()
+    if compiled:
+        model.compile(backend="tpu")
+    tokens = [torch.zeros(BATCH, LENGTH, dtype=torch.int64) for _ in range(2)]
+    return torch_step(model, *tokens, *(torch.ones(LENGTH, HEAD // 2, dtype=torch.bfloat16) for _ in range(2)))
+
+
+def estimate_by_hand() -> v6e.Estimate:
+    def half(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+    block = {name: half(*shape) for name, shape in MATRICES.items()} | {"norm1": half(WIDTH), "norm2": half(WIDTH)}
+    ends = {"tokens": half(VOCABULARY, WIDTH), "norm": half(WIDTH), "head": half(WIDTH, VOCABULARY)}
+    state = jax.eval_shape(jax_training.adamw_state, {"blocks": [block] * LAYERS, **ends})
+    tokens, angles = jax.ShapeDtypeStruct((BATCH, LENGTH), jnp.int32), half(LENGTH, HEAD // 2)
+    rate = jax.ShapeDtypeStruct((), jnp.float32)
+    return v6e.estimate_jax(jax_training.adamw_step(jax_loss), state, rate, tokens, tokens, angles, angles)
+
+
+def rows() -> Iterator[Row]:
+    by_hand = estimate_by_hand()
+    for compiled, name in enumerate(("eager", "compiled")):
+        yield from v6e.compare(
+            f"a Llama step, {name}", v6e.estimate_torch(functools.partial(make_step, compiled)), by_hand
+        )

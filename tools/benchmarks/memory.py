@@ -1,0 +1,64 @@
+"""What activation checkpointing saves, and what gradient accumulation costs."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tools.benchmarks import gpt, v6e
+from tools.benchmarks.measure import Row, tpu
+from torch_tpu.device import _startup
+from torch_tpu.runtime.program import Program
+
+
+class Stack(nn.Module):
+    def __init__(self, blocks: list[nn.Module], checkpointed: bool) -> None:
+        super().__init__()
+        self.blocks, self.checkpointed = nn.ModuleList(blocks), checkpointed
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x)
+        return x.float().square().mean()
+
+
+def make_step(checkpointed: bool, compiled: bool) -> Callable[[], Tensor]:
+    model = Stack([gpt.Block(512) for _ in range(16)], checkpointed).bfloat16()
+    if compiled:
+        model.compile(backend="tpu")
+    return gpt.torch_step(model, torch.ones(16, 1024, 512, dtype=torch.bfloat16))
+
+
+def accumulation() -> Iterator[Row]:
+    model, inputs = gpt.GPT().to("tpu"), gpt.batch().to("tpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    programs: dict[int, Program] = {}
+    launcher = _startup.backend().executor.launcher
+
+    def peak(accumulations: int) -> float:
+        """Of the programs that a step launches, the most memory that one needs."""
+        programs.clear()
+        for _ in range(accumulations):
+            model(*inputs).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return max(program.interface.working_bytes for program in programs.values()) / 1e6
+
+    launch = launcher.launch
+    launcher.launch = lambda graph, program: launch(graph, programs.setdefault(id(program), program))  # type: ignore[method-assign]
+    two, compiles = peak(2), tpu.metrics()["compiles"]
+    sixteen = peak(16)
+    yield Row("16 steps of gradient accumulation: peak memory", sixteen, "MB", ("2 steps", two), 1.0)
+    yield Row("the same: programs that 2 steps did not need", tpu.metrics()["compiles"] - compiles, "", limit=0)
+
+
+def rows() -> Iterator[Row]:
+    for compiled, name in enumerate(("eager", "compiled")):
+        plain, saved = (
+            v6e.estimate_torch(functools.partial(make_step, checkpointed, compiled)).temporary_bytes / v6e.GIGA
+            for checkpointed in (False, True)
+        )
+        yield Row(f"16 checkpointed layers, {name}: temporaries on v6e", saved, "GB", ("without", plain), 0.5)
+    yield from accumulation()

@@ -1,0 +1,37 @@
+"""The TPU compiler's estimates for a training step, ours and JAX's. Nothing is run."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import torch
+
+from tools.benchmarks.measure import Row
+from torch_tpu.device import _startup
+from torch_tpu.runtime import pjrt
+from torch_tpu.runtime.estimates import Estimate, estimating
+
+GIGA = 1e9
+
+
+def estimate_torch(make_step: Callable[[], Callable[[], object]]) -> Estimate:
+    """Of the second step: the first also makes the optimizer's state."""
+    with estimating(_startup.backend(), "v6e") as estimates:
+        with torch.device("tpu"):
+            step = make_step()
+        step()
+        before = len(estimates)
+        step()
+        assert len(estimates) == before + 1, "A step should be one program."
+        return estimates[-1]
+
+
+def estimate_jax(jitted: Any, *templates: Any) -> Estimate:
+    chip = jax.sharding.SingleDeviceSharding(pjrt.TpuCompiler("v6e").devices[0])
+    placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=chip), templates)
+    return Estimate.of(jitted.lower(*placed).compile().runtime_executable())
+
+
+def compare(work: str, ours: Estimate, by_hand: Estimate) -> Iterator[Row]:
+    yield Row(f"{work}: estimated cycles", ours.cycles / 1e6, "million", ("JAX", by_hand.cycles / 1e6), 1.05)
+    yield Row(f"{work}: peak HBM", ours.peak_bytes / GIGA, "GB", ("JAX", by_hand.peak_bytes / GIGA), 1.1)

@@ -1,0 +1,81 @@
+"""What the TPU compiler says of the programs that a block of code would run."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from torch_tpu import _C
+from torch_tpu.lowering.module import lower
+from torch_tpu.runtime import pjrt
+from torch_tpu.runtime.backend import Backend
+from torch_tpu.runtime.capture import read_graph
+from torch_tpu.runtime.family import Family
+from torch_tpu.runtime.faults import Fault
+
+_NEVER_COMPUTED = Fault(RuntimeError, "This tensor was made while programs were only estimated, and has no value.")
+
+
+class Estimate(NamedTuple):
+    cycles: int  # The sum of the compiler's estimates for the program's fusions.
+    peak_bytes: int
+    temporary_bytes: int
+    text: str  # The optimised HLO.
+
+    @classmethod
+    def of(cls, executable: pjrt.Executable) -> "Estimate":
+        text = "\n".join(module.to_string() for module in executable.hlo_modules())
+        cycles = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', text)))
+        return cls(
+            cycles, pjrt.working_bytes(executable), executable.get_compiled_memory_stats().temp_size_in_bytes, text
+        )
+
+
+class _Unrun:
+    """Stands for an executable, and for what running it returns."""
+
+    def __init__(self, outputs: int) -> None:
+        self._outputs = outputs
+
+    def __call__(self, arguments: list[Any]) -> "_Unrun":
+        return self
+
+    def disassemble_into_single_device_arrays(self) -> list[list[Fault]]:
+        return [[_NEVER_COMPUTED]] * (self._outputs + 1)
+
+
+class Estimates:
+    """The graphs that have been cut. Each is compiled when it is asked for."""
+
+    def __init__(self, backend: Backend, chip: str) -> None:
+        self._backend, self._compiler = backend, pjrt.TpuCompiler(chip)
+        self.graphs: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self.graphs)
+
+    def __getitem__(self, index: int) -> Estimate:
+        graph, variant, device = self.graphs[index]
+        with jax.default_device(self._backend.client.device(device)):
+            return Estimate.of(self._compiler.compile(lower(graph, variant, self._compiler.target).module, {}))
+
+    def add(self, graph: _C.Graph) -> None:
+        traced = read_graph(graph)
+        variant = Family(traced).choose_variant(graph)
+        self.graphs.append((traced, variant, graph.device))
+        graph.launch(_Unrun(len(variant.outputs)), _C.Ports([], list(variant.outputs)), [], _C.Trail())
+
+
+@contextlib.contextmanager
+def estimating(backend: Backend, chip: str) -> Iterator[Estimates]:
+    """Runs nothing inside the block. Tensors that are written in it have no values afterwards."""
+    _C.synchronize(_C.current_device())
+    estimates, run = Estimates(backend, chip), backend.run
+    backend.run = estimates.add
+    try:
+        yield estimates
+    finally:
+        _C.flush(_C.current_device())
+        backend.run = run
