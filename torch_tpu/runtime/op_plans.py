@@ -36,7 +36,17 @@ PLANNERS: dict[OpOverload, Callable[[Any], Any]] = {}
 # What ATen's schemas do not say of in-place and out= variants.
 _COMPUTE_IN_OUT_DTYPE = {"sum", "nansum", "prod", "mean", "cumsum", "cumprod"}
 _CAST_TO_OUT_DTYPE = {"cat", "_cat", "stack", "bernoulli", "normal", "all", "any", "searchsorted", "bucketize"}
-_NO_ALIASING = {"cat", "gather", "index", "index_select", "masked_select", "nonzero", "take", "linalg_cross"}
+_NO_ALIASING = {
+    "cat",
+    "gather",
+    "index",
+    "index_select",
+    "masked_select",
+    "nonzero",
+    "take",
+    "linalg_cross",
+    "kthvalue",
+}
 _NO_ALIASING_IN_PLACE = {"index_add", "index_copy", "index_put", "_index_put_impl", "index_reduce", "put", "scatter"}
 _NO_ALIASING_IN_PLACE |= {"scatter_add", "scatter_reduce"}
 _MAY_SELF_OVERLAP = {"fill", "zero"}

@@ -59,12 +59,6 @@ void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at
   TORCH_CHECK(!plan.exact_dtype || from == to, "Expected out tensor to have dtype ", from, ", but got ", to,
               " instead");
   TORCH_CHECK(c10::canCast(from, to), "result type ", from, " can't be cast to the desired output type ", to);
-  if (plan.kind == Kind::kInPlace) {
-    TORCH_CHECK(destination.sizes() == result.sizes(), "output with shape ", destination.sizes(),
-                " doesn't match the broadcast shape ", result.sizes());
-  } else if (const PlainDispatch plain; at::native::resize_output(destination, result.sizes())) {
-    destination.as_strided_(result.sizes(), result.strides());
-  }
   if (!plan.may_self_overlap) at::assert_no_internal_overlap(destination);
   for (const c10::IValue& input : inputs) {
     ForEachTensor(input, [&](const at::Tensor& tensor) {
@@ -74,6 +68,12 @@ void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at
         at::assert_no_partial_overlap(destination, tensor);
       }
     });
+  }
+  if (plan.kind == Kind::kInPlace) {
+    TORCH_CHECK(destination.sizes() == result.sizes(), "output with shape ", destination.sizes(),
+                " doesn't match the broadcast shape ", result.sizes());
+  } else if (const PlainDispatch plain; at::native::resize_output(destination, result.sizes())) {
+    destination.as_strided_(result.sizes(), result.strides());
   }
   CopyOnDevice(destination, result);
 }
