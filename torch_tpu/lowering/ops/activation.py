@@ -17,29 +17,38 @@ def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
-@rule(aten.gelu, promote=Promotion.OPMATH)
+def _check_floating(x: torch.Tensor, *_: Any) -> None:
+    require_floating("The activation", x)
+
+
+def _check_gelu(x: torch.Tensor, *, approximate: str) -> None:
+    require(approximate in ("none", "tanh"), f"approximate argument must be either none or tanh, not {approximate!r}.")
+    _check_floating(x)
+
+
+@rule(aten.gelu, promote=Promotion.OPMATH, check=_check_gelu)
 def gelu(x: Array, *, approximate: str) -> Array:
     if approximate == "tanh":
         return jax.nn.gelu(x, approximate=True)
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
-@rule(aten._softmax)
+@rule(aten._softmax, check=_check_floating)
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return jax.nn.softmax(jnp.atleast_1d(widen(x)), dim).reshape(x.shape)
 
 
-@rule(aten._log_softmax)
+@rule(aten._log_softmax, check=_check_floating)
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return jax.nn.log_softmax(jnp.atleast_1d(widen(x)), dim).reshape(x.shape)
 
 
-@rule(aten.silu, promote=Promotion.OPMATH)
+@rule(aten.silu, promote=Promotion.OPMATH, check=lambda x: x.is_complex() or _check_floating(x))
 def silu(x: Array) -> Array:
     return x * jax.nn.sigmoid(x)
 
 
-@rule(aten.leaky_relu, promote=Promotion.OPMATH)
+@rule(aten.leaky_relu, promote=Promotion.OPMATH, check=_check_floating)
 def leaky_relu(x: Array, slope: Scalar) -> Array:
     return jnp.where(x > 0, x, x * slope)
 

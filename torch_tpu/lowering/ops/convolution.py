@@ -85,6 +85,8 @@ def _convolution_meta(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and other.dtype != x.dtype:
             raise RuntimeError(f"Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same")
+    # ATen splits a complex convolution into real ones before it gets here.
+    require(not x.is_complex() and x.dtype is not torch.bool, f"convolution has no {x.dtype}", NotImplementedError)
     geometry = _Geometry.of(weight.dim() - 2, rest)
     require(min(geometry.dilation) > 0, f"dilation should be greater than zero, but got {geometry.dilation}")
     size = geometry.output_size(x.shape[2:], weight.shape[2:])

@@ -78,21 +78,24 @@ def is_left_aligned(x: Tensor, mask: Tensor) -> bool:
     return not (mask[:, 1:] & ~mask[:, :-1]).any().item()
 
 
+def _as_on(key: str, op: Any, *arguments: Tensor) -> Tensor:
+    """Borrows a kernel that touches only sizes and offsets, but is registered for the CPU alone."""
+    return op.default.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *arguments)
+
+
 def _nest(padded: Tensor, lengths: Tensor) -> Tensor:
     batch, length, width = padded.shape
     sizes = torch.stack([lengths, torch.full_like(lengths, width)], 1)
     layout = sizes, torch.tensor([[width, 1]] * batch, device="cpu"), torch.arange(batch, device="cpu") * length * width
-    # The CPU's kernel only attaches the layout to the buffer's storage.
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-    return aten._nested_view_from_buffer.default.redispatch(keys, padded.reshape(-1).clone(), *layout)
+    return _as_on("CPU", aten._nested_view_from_buffer, padded.reshape(-1).clone(), *layout)
 
 
 def _unnest(nested: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The padded batch, the lengths on the host, and a mask that is true for the padding."""
-    sizes, storage = nested._nested_tensor_size(), nested.untyped_storage()
-    flat = torch.empty(0, dtype=nested.dtype, device=nested.device).set_(storage)
+    sizes = _as_on("NestedTensorCPU", aten._nested_tensor_size, nested)
+    flat = torch.empty(0, dtype=nested.dtype, device=nested.device).set_(nested.untyped_storage())
     starts = torch.arange(len(sizes), device="cpu") * (len(flat) // len(sizes))
-    is_ours = nested.dim() == 3 and nested._nested_tensor_storage_offsets().equal(starts)
+    is_ours = nested.dim() == 3 and _as_on("NestedTensorCPU", aten._nested_tensor_storage_offsets, nested).equal(starts)
     require(is_ours, "The tpu device has no nested tensors, except inside nn.TransformerEncoder.", NotImplementedError)
     padded, lengths = flat.view(len(sizes), -1, int(sizes[0, 1])), sizes[:, 0]
     return padded, lengths, (torch.arange(padded.shape[1], device="cpu") >= lengths[:, None]).to(nested.device)
