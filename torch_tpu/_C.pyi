@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -58,6 +59,18 @@ class Recording:
         self, outputs: Sequence[torch.Tensor]
     ) -> tuple[Graph, list[tuple[tuple[Any, ...], int, int]], list[int | bytes]]: ...
 
+class Request:
+    outputs: list[torch.Tensor]
+    inputs: list[torch.Tensor]
+    reduction: str
+    factor: torch.Tensor | None
+    peer: int
+    tag: int
+    output_splits: list[int]
+    input_splits: list[int]
+    timeout: float
+
+def make_backend(rank: int, size: int, timeout: timedelta, run: Callable[[str, Request], object]) -> object: ...
 def install(start: Callable[[], object]) -> None: ...
 def start() -> None: ...
 def is_started() -> bool: ...

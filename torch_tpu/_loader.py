@@ -5,6 +5,7 @@ import torch
 from torch_tpu import _C, _settings, device
 from torch_tpu._import_hook import after_import
 from torch_tpu.device import _startup
+from torch_tpu.distributed import _registration as _process_group
 
 
 def load() -> None:
@@ -18,6 +19,7 @@ def load() -> None:
     torch._register_device_module("tpu", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
+    _process_group.register()
     after_import("torch._dynamo", _register_compiler)
 
 

@@ -1,5 +1,6 @@
 """One of AOTAutograd's graphs as one node of the pending graph."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from torch_tpu.compile._rewrite import addresses_storage, must_run_in_python, re
 from torch_tpu.compile._subgraph import Arguments, Plan, Subgraph
 from torch_tpu.runtime.call_plans import Call
 from torch_tpu.runtime.capture import NotCapturable, capture
+from torch_tpu.runtime.peers import order
 
 _parse = functools.lru_cache(1024)(json.loads)
 
@@ -23,6 +25,12 @@ def _storage_id(tensor: torch.Tensor) -> int:
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return torch.ops.aten.is_non_overlapping_and_dense(tensor)
+
+
+def _communicates(module: fx.GraphModule) -> bool:
+    """Waiting alone does not count: a rank may wait in a graph that the others do not run."""
+    ops = (node.target for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    return any(op.namespace in ("_c10d_functional", "_dtensor") and op._opname != "wait_tensor" for op in ops)
 
 
 def _geometry(tensor: torch.Tensor) -> list[Any]:
@@ -82,6 +90,7 @@ class GraphCall(Subgraph):
         self.options = options
         self._is_training_forward = is_training_forward
         self._in_python = must_run_in_python(module)
+        self._communicates = order.is_started and _communicates(module)
         self._addresses_storage = addresses_storage(module)
         self._module, self._constants = rewrite(module)
         self._arguments: Arguments | None = None
@@ -98,9 +107,14 @@ class GraphCall(Subgraph):
                     if operand.requires_grad and operand.device.type == "tpu":
                         _C.cut_before_forward(operand)
         if self._arguments.recordable and not self._in_python:
-            results, note = self.record(operands or [torch.empty(0, device="tpu")], numbers)
+            operands = operands or [torch.empty(0, device="tpu")]
+            if self._communicates:
+                with order.turn(operands[0].device.index) as token:
+                    results, note = self.record(operands := [*operands, token], numbers)
+            else:
+                results, note = self.record(operands, numbers)
             if note:
-                tensors = (operands or [None]) + results
+                tensors = operands + results
                 return [_follow(recipe, tensors) for recipe in _parse(note)]
         return self._module(*arguments)
 
@@ -115,7 +129,8 @@ class GraphCall(Subgraph):
         def run(placeholders: list[torch.Tensor]) -> list[torch.Tensor]:
             assert self._arguments is not None
             outputs = _Outputs(placeholders, call.tensors)
-            recipes.extend(map(outputs.recipe, self._module(*self._arguments.join(placeholders, numbers))))
+            with order.lend(placeholders[-1]) if self._communicates else contextlib.nullcontext():
+                recipes.extend(map(outputs.recipe, self._module(*self._arguments.join(placeholders, numbers))))
             results.extend(outputs.results)
             return results
 

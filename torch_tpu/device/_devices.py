@@ -45,6 +45,9 @@ def current_device() -> int:
 def set_device(device: Device) -> None:
     """Sets this thread's current device. A negative index changes nothing."""
     if not (isinstance(device, int) and device < 0):
+        index = device if device is None or isinstance(device, int) else torch.device(device).index
+        if index is not None:
+            _startup.choose(index)
         torch.accelerator.set_device_index(index_of(device))
 
 

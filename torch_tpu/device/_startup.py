@@ -1,8 +1,10 @@
 """Counts the devices at load, and starts the runtime at first use."""
 
+import multiprocessing
 import os
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -16,19 +18,81 @@ if TYPE_CHECKING:
 
 _backend: "Backend | None" = None
 _lock = threading.RLock()
+_owned: int | None = None  # The only index that this process may use, where each rank has one chip.
+_chosen: int | None = None
+
+before_start: list[Callable[[], None]] = []
 
 
-def count_devices() -> int:
+class Launch(NamedTuple):
+    """This process's place among those that a launcher started on this host."""
+
+    local_rank: int
+    local_size: int
+
+
+def launch() -> Launch | None:
+    text = os.environ.get("LOCAL_RANK", "")
+    if not text.isdecimal():  # Some libraries set it to -1 for none.
+        return None
+    size = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return Launch(int(text), max(int(text) + 1, int(size) if size.isdecimal() else _count_devices()))
+
+
+def chips() -> list[str]:
+    """The generation of each of the host's chips, unless another platform was chosen."""
+    return find_chips() if _settings.PLATFORM.get() in ("", "tpu") else []
+
+
+def _count_devices() -> int:
     """Autograd needs the count at the first backward pass, even one on the CPU, so it cannot wait for the runtime."""
-    chips = find_chips() if _settings.PLATFORM.get() in ("", "tpu") else []
-    if not chips:
+    found = chips()
+    if not found:
         return _settings.CPU_DEVICES.get()
     visible = os.environ.get("TPU_VISIBLE_CHIPS") or os.environ.get("TPU_VISIBLE_DEVICES")
-    return len(visible.split(",")) if visible else len(chips)
+    return len(visible.split(",")) if visible else len(found)
+
+
+def _own(index: int, count: int) -> None:
+    global _owned
+    _owned = index
+    _C.set_devices(max(index + 1, count), index)
+
+
+def usable_devices() -> Sequence[int]:
+    return range(_C.device_count()) if _owned is None else (_owned,)
+
+
+def _notice_launcher() -> None:
+    """A spawned worker sets the launcher's variables itself, after the package has loaded."""
+    if _backend is None and (found := launch()):
+        _own(*found)
+
+
+def choose(index: int) -> None:
+    """The user sets the device. A spawned worker does so before it joins a group, and so says which chip is its own."""
+    global _chosen
+    _notice_launcher()
+    _chosen = index
+    is_worker = multiprocessing.parent_process() is not None
+    if is_worker and _backend is None and _owned is None and not chips():
+        _C.set_devices(max(index + 1, _C.device_count()), -1)
+
+
+def take_one_chip(local_rank: int, local_size: int) -> None:
+    """Called on joining a process group. If the device has been used, its tensors keep their indices: each of those
+    then names the one chip."""
+    _notice_launcher()
+    count = max(local_size, _C.device_count())
+    if _owned is not None or _backend is None:
+        _own(next(index for index in (_owned, _chosen, local_rank) if index is not None), count)
+    else:
+        _C.set_devices(count, -1)
 
 
 def configure() -> None:
-    _C.set_devices(count_devices(), -1)
+    _C.set_devices(_count_devices(), -1)
+    _notice_launcher()
     if _settings.LAUNCH_BLOCKING.get():
         set_eager_mode(EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING)
 
@@ -37,9 +101,12 @@ def start() -> "Backend":
     global _backend
     with _lock:
         if _backend is None:
+            _notice_launcher()
+            for prepare in before_start:
+                prepare()
             from torch_tpu.runtime.backend import Backend
 
-            _backend = Backend()
+            _backend = Backend(len(usable_devices()))
             register_optimizer_step_pre_hook(_before_step)
             register_optimizer_step_post_hook(_after_step)
     return _backend
@@ -57,14 +124,14 @@ def _can_launch() -> bool:
 def _before_step(*_: Any) -> None:
     """When gradients accumulate, the last backward pass is cut like those before it, and so shares their program."""
     if _can_launch():
-        for device in range(_C.device_count()):
+        for device in usable_devices():
             if _C.take_accumulating(device):
                 _C.flush_backward(device)
 
 
 def _after_step(*_: Any) -> None:
     if _can_launch():
-        for device in range(_C.device_count()):
+        for device in usable_devices():
             _C.flush(device)
         # A loop that never reads would otherwise go on training with lost weights.
         backend().executor.launcher.report()

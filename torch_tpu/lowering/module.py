@@ -14,6 +14,7 @@ from jaxlib.mlir import ir
 from torch_tpu.lowering import context
 from torch_tpu.lowering.evaluate import Evaluation
 from torch_tpu.lowering.ir import Graph, Node
+from torch_tpu.lowering.replicas import Ranks, Replicas
 from torch_tpu.lowering.storage import Storage
 
 
@@ -36,6 +37,7 @@ class Lowered:
     float_dtypes: list[str]
     checks: list[context.Check]
     sources: list[int]  # Of each output, a bit mask: the inputs that it depends on, then the checks.
+    ranks: Ranks  # Those that run it together, if it has collectives.
 
 
 @contextlib.contextmanager
@@ -107,7 +109,10 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
             jax.ShapeDtypeStruct((len(position),), np.int64) if position else None,
             {name: jax.ShapeDtypeStruct(graph.floats.shape, name) for name in float_dtypes},
         )
-        module: Any = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
+        replicas = Replicas.of(traced.jaxpr.effects)
+        with replicas.lowering():
+            module: Any = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
+    replicas.annotate(module)
     if variant.donations:
         _alias(module, variant.donations)
-    return Lowered(module, float_dtypes, checks, sources)
+    return Lowered(module, float_dtypes, checks, sources, replicas.ranks)

@@ -27,8 +27,8 @@ class Backend:
     plan_call = staticmethod(call_plans.plan_call)
     plan_copy = staticmethod(call_plans.plan_copy)
 
-    def __init__(self) -> None:
-        self.client = pjrt.open_client(_C.device_count())
+    def __init__(self, device_count: int) -> None:
+        self.client = pjrt.open_client(device_count)
         self.executor = Executor(self.client)
         self.run = self.executor.run
         self.wait = self.executor.wait

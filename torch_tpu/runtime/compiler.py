@@ -56,7 +56,8 @@ class Compiler:
     def program(self, graph: Graph, shapes: bytes, variant: Variant, device: int) -> tuple[Program, bool]:
         """The program, and whether it had to be compiled."""
         constants = np.delete(graph.ints, variant.runtime_ints).tobytes()
-        key = hashlib.sha256(repr((self._versions, self._flags, shapes, variant, constants)).encode()).hexdigest()
+        setting = self._versions, self._flags, self._client.peers
+        key = hashlib.sha256(repr((setting, shapes, variant, constants)).encode()).hexdigest()
         build = functools.partial(self._build, key, graph, variant, device)
         try:
             future = self._interrupted.get((key, device)) or self._thread.submit(build)
@@ -87,10 +88,10 @@ class Compiler:
             executable, working_bytes = None, 0
             if variant.outputs or lowered.checks or any(node.signature.has_effect for node in graph.nodes):
                 self._verify(graph, variant, wanted)
-                executable = self._client.compile(lowered.module, device, options)
+                executable = self._client.compile(lowered.module, device, options, lowered.ranks)
                 working_bytes = pjrt.working_bytes(executable)
                 metrics.count("compiles")
-        interface = Interface(lowered.float_dtypes, lowered.checks, lowered.sources, working_bytes)
+        interface = Interface(lowered.float_dtypes, lowered.checks, lowered.sources, working_bytes, lowered.ranks)
         if self._disk.enabled and (code := self._serialize(executable)) is not None:
             self._disk.store(key, interface.to_bytes(), code)
         return Program(graph, variant, interface, executable), executable is not None
@@ -106,7 +107,8 @@ class Compiler:
             return None
         text, code = entry
         try:
-            return Interface.from_bytes(text), self._client.deserialize(code, device, options) if code else None
+            interface = Interface.from_bytes(text)
+            return interface, self._client.deserialize(code, device, options, interface.ranks) if code else None
         except (RuntimeError, ValueError):
             self._disk.reject(key, "cannot be loaded")
             return None
@@ -115,7 +117,8 @@ class Compiler:
         if self._verifier is None:
             return
         try:
-            self._verifier.compile(lower(graph, variant, self._verifier.target).module, options)
+            lowered = lower(graph, variant, self._verifier.target)
+            self._verifier.compile(lowered.module, options, lowered.ranks)
         except Exception as error:
             raise RefusedByTarget(f"the {self._verifier.target.chip} compiler refuses it: {error}") from error
         metrics.count("verified")

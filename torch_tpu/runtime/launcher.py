@@ -8,6 +8,7 @@ import numpy as np
 from torch_tpu import _C
 from torch_tpu.runtime import metrics, pjrt
 from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.peers import Watchdog, order
 from torch_tpu.runtime.program import Program
 
 # Enough for the host to record a step while the device runs the last, and few enough to bound their memory.
@@ -16,8 +17,9 @@ _MAX_IN_FLIGHT = 3
 
 class Launcher:
     def __init__(self, client: pjrt.Client) -> None:
+        self.watchdog = Watchdog()
         self._client = client
-        self._in_flight: collections.deque[tuple[Program, _C.Trail]] = collections.deque()
+        self._in_flight: collections.deque[tuple[Program, _C.Trail, float | None]] = collections.deque()
         self._lost: dict[int, Fault] = {}  # The values that faults have reached, while launches may have read them.
         self._unreported: Fault | None = None
 
@@ -34,12 +36,14 @@ class Launcher:
         if program.executable is None:
             graph.skip()
             return
-        trail = _C.Trail()
-        self._in_flight.append((program, trail))
+        trail, ranks = _C.Trail(), program.interface.ranks
+        self._in_flight.append((program, trail, order.timeout if ranks else None))
         try:
-            graph.launch(program.executable.execute_sharded, program.ports, self._scalars(graph, program), trail)
+            self.watchdog.check()
+            run = self._client.runner(program.executable, ranks)
+            graph.launch(run, program.ports, self._scalars(graph, program), trail)
         except RuntimeError as error:
-            self.fail(graph, _execution_fault(program, error))
+            self.fail(graph, self._execution_fault(program, error))
         metrics.count("executions")
         metrics.count("donated_buffers", len(program.variant.donations))
 
@@ -70,16 +74,17 @@ class Launcher:
         return [self._client.upload(graph.device, array) for array in arrays]
 
     def _retire(self) -> None:
-        program, trail = self._in_flight[0]
+        program, trail, timeout = self._in_flight[0]
         if trail.status is not None:
             checks, failed = program.interface.checks, []
             try:
+                self.watchdog.wait(trail.status, timeout)
                 if checks:
                     failed = np.flatnonzero(self._client.download(trail.status)).tolist()
                 else:
                     trail.status.block_until_ready()
             except RuntimeError as error:
-                fault = _execution_fault(program, error)
+                fault = self._execution_fault(program, error)
                 self.note(fault)
                 self._lose(trail, [fault] * len(program.variant.outputs))
             else:
@@ -103,6 +108,9 @@ class Launcher:
                 self._lost[value] = fault
                 trail.lose(output, fault)
 
-
-def _execution_fault(program: Program, error: Exception) -> Fault:
-    return Fault.of_exception(f"A tpu program that needs {program.interface.working_bytes:,} bytes failed", error)
+    def _execution_fault(self, program: Program, error: Exception) -> Fault:
+        if ranks := program.interface.ranks:
+            fault = Fault.of_exception(f"A collective among ranks {list(ranks)} failed", error)
+            self.watchdog.failure = self.watchdog.failure or fault.message
+            return fault
+        return Fault.of_exception(f"A tpu program that needs {program.interface.working_bytes:,} bytes failed", error)

@@ -1,11 +1,15 @@
 """PJRT, through jaxlib: it exports neither the C API's symbols nor its headers. No other module talks to a plugin."""
 
+import collections
+import contextlib
+import ctypes
 import functools
 import hashlib
 import importlib.metadata
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +29,14 @@ Executable = Any
 _NO_LIBTPU = "libtpu is not installed: run `pip install 'libtpu==0.0.42.*'`, or install this package's `tpu` extra."
 
 
-def _options(device: Any, overrides: Mapping[str, Any]) -> Any:
+def _placement(devices: Sequence[Any], overrides: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The last two arguments of a compile, for a program with a replica on each device."""
     options = xla_client.CompileOptions()
-    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
+    options.num_replicas = len(devices)
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id] for device in devices]))
     # With excess precision, fusing would change where bfloat16 is rounded.
     options.env_option_overrides = list({"xla_allow_excess_precision": False, **overrides}.items())
-    return options
+    return _jax.DeviceList(tuple(devices)), options
 
 
 def _libtpu_version() -> str:
@@ -55,9 +61,70 @@ class Client:
         self._devices = client.local_devices()
         self.version = f"{target} {self._devices[0].device_kind} {client.platform_version} {version}"
         self.device_count = len(self._devices)
+        self.peers: dict[int, int] = {}  # The id of each rank's device.
+        self._launches: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self._moved: dict[int, Buffer] = {}  # By the id of a buffer of an earlier client, the one that replaces it.
 
     def device(self, index: int) -> Any:
-        return self._devices[index]
+        """A process that has one chip calls it by its local rank."""
+        return self._devices[index if len(self._devices) > 1 else 0]
+
+    def join(self, coordinator: Any, node: int, nodes: int, address: str) -> int:
+        """Becomes one of the `nodes` processes of a coordination service, and returns the id of its device."""
+        if self.target.platform == "cpu":
+            self._replace_emulator(
+                xla_client.make_cpu_client(
+                    distributed_client=coordinator,
+                    node_id=node,
+                    num_nodes=nodes,
+                    collectives=_jax.make_gloo_tcp_collectives(coordinator, hostname=address),
+                    num_devices=1,
+                )
+            )
+        elif self.target.platform != "tpu":
+            raise RuntimeError("A tpu_dist group of several ranks runs on TPUs or the emulator, not on another plugin.")
+        elif len(self._devices) > 1 or self._client.device_count() < nodes:
+            raise RuntimeError(
+                f"libtpu was started with {len(self._devices)} chip(s) of {self._client.device_count()}, but each of "
+                f"{nodes} ranks needs one. Call init_process_group before the device is first used, or use torchrun."
+            )
+        self._launches.clear()
+        return self._devices[0].id
+
+    def _replace_emulator(self, client: Any) -> None:
+        """A client's peers are fixed when it is made, so the buffers that exist move to the new one."""
+        owners = {id(new): old for old, new in self._moved.items()}
+        buffers = self._client.live_arrays()
+        # A client that is dropped waits for its threads, and one may be stuck in a collective.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+        self._client, self._devices = client, client.local_devices()
+        for buffer in buffers:
+            with contextlib.suppress(RuntimeError):  # It holds the error of a program that failed.
+                moved = self.upload(0, self.download(buffer))
+                if id(buffer) not in owners:
+                    weakref.finalize(buffer, self._moved.pop, id(buffer), None).atexit = False
+                self._moved[owners.get(id(buffer), id(buffer))] = moved
+        for buffer in buffers:  # Only now, as several may share their memory.
+            buffer.delete()
+
+    def _replicas(self, device: int, ranks: Sequence[int]) -> list[Any]:
+        if not ranks:
+            return [self.device(device)]
+        if unknown := sorted(set(ranks) - set(self.peers)):
+            raise ValueError(f"its groups are not axes of one mesh: that mesh would need the ranks {unknown}.")
+        by_id = {chip.id: chip for chip in self._client.devices()}
+        return [by_id[self.peers[rank]] for rank in ranks]
+
+    def runner(self, executable: Executable, ranks: tuple[int, ...]) -> Callable[[list[Buffer]], Any]:
+        """The function that launches the program once."""
+        run = executable.execute_sharded
+        if ranks:
+            # A TPU checks that peers give the same number. jaxlib's own would differ with a program's every detail.
+            self._launches[ranks] += 1
+            run = functools.partial(run, launch_id=self._launches[ranks] % 2**30 + 1)
+        if moved := self._moved:
+            return lambda buffers: run([moved.get(id(buffer), buffer) for buffer in buffers])
+        return run
 
     def upload(self, device: int, host: NDArray[Any]) -> Buffer:
         return _jax.batched_device_put(
@@ -72,26 +139,28 @@ class Client:
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
         """The result may be the buffer's own memory. Unlike np.asarray, this keeps no copy on the buffer."""
+        buffer = self._moved.get(id(buffer), buffer)
         buffer.block_until_ready()  # This wait, unlike the copy's, lets Ctrl-C through.
         return buffer._single_device_array_to_np_array_did_copy()[0]
 
     def transfer(self, buffer: Buffer, device: int) -> Buffer:
         with jax.enable_x64(True):
-            return jax.device_put(buffer, self.device(device), may_alias=False)
+            return jax.device_put(self._moved.get(id(buffer), buffer), self.device(device), may_alias=False)
 
-    def compile(self, module: Any, device: int, options: Mapping[str, Any]) -> Executable:
-        chip = self.device(device)
-        return self._client.compile_and_load(module, _jax.DeviceList((chip,)), _options(chip, options))
+    def compile(self, module: Any, device: int, options: Mapping[str, Any], ranks: Sequence[int] = ()) -> Executable:
+        """`ranks` are those that run the program together, if it has collectives."""
+        return self._client.compile_and_load(module, *_placement(self._replicas(device, ranks), options))
 
     def serialize(self, executable: Executable) -> bytes:
         return self._client.serialize_executable(executable)
 
-    def deserialize(self, code: bytes, device: int, options: Mapping[str, Any]) -> Executable:
+    def deserialize(
+        self, code: bytes, device: int, options: Mapping[str, Any], ranks: Sequence[int] = ()
+    ) -> Executable:
         if b"lapack_" in code:
             # Lowering such a call finds LAPACK's routines. Without that, running it would crash.
             importlib.import_module("jaxlib.cpu._lapack").initialize()
-        chip = self.device(device)
-        return self._client.deserialize_executable(code, _jax.DeviceList((chip,)), _options(chip, options))
+        return self._client.deserialize_executable(code, *_placement(self._replicas(device, ranks), options))
 
     def memory_stats(self, device: int) -> Mapping[str, int]:
         return (self.device(device).memory_stats() if self.target.platform == "tpu" else None) or {}
@@ -173,9 +242,11 @@ class TpuCompiler:
         self.version = f"{chip} {_libtpu_version()}"
         self.devices = xla_bridge.make_pjrt_tpu_topology(_settings.TOPOLOGIES[chip])._make_compile_only_devices()
 
-    def compile(self, module: Any, options: Mapping[str, Any]) -> Executable:
-        chip = self.devices[0]
-        return chip.client.compile(module, _jax.DeviceList((chip,)), _options(chip, options))
+    def compile(self, module: Any, options: Mapping[str, Any], ranks: Sequence[int] = ()) -> Executable:
+        if max(ranks, default=0) >= len(self.devices):
+            raise ValueError(f"its slice has {len(self.devices)} chips, which is too few for the ranks {list(ranks)}.")
+        chips = [self.devices[rank] for rank in ranks or (0,)]
+        return chips[0].client.compile(module, *_placement(chips, options))
 
 
 def working_bytes(executable: Executable) -> int:

@@ -20,14 +20,17 @@ class Interface:
     checks: list[Check]
     sources: list[int]
     working_bytes: int  # Its arguments, outputs and temporaries together.
+    ranks: tuple[int, ...] = ()  # Those that run it together, if it has collectives.
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.float_dtypes, self.checks, list(map(hex, self.sources)), self.working_bytes]).encode()
+        sources = list(map(hex, self.sources))
+        return json.dumps([self.float_dtypes, self.checks, sources, self.working_bytes, self.ranks]).encode()
 
     @classmethod
     def from_bytes(cls, text: bytes) -> "Interface":
-        dtypes, checks, sources, working_bytes = json.loads(text)
-        return cls(dtypes, [Check(*check) for check in checks], [int(mask, 16) for mask in sources], working_bytes)
+        dtypes, checks, sources, working_bytes, ranks = json.loads(text)
+        masks = [int(mask, 16) for mask in sources]
+        return cls(dtypes, [Check(*check) for check in checks], masks, working_bytes, tuple(ranks))
 
 
 def byte_mask(indices: tuple[int, ...] | list[int]) -> int:

@@ -5,6 +5,7 @@
 #include "torch_tpu/csrc/device/hooks.h"
 #include "torch_tpu/csrc/graph/pending.h"
 #include "torch_tpu/csrc/python/bridge.h"
+#include "torch_tpu/csrc/python/distributed.h"
 
 namespace torch_tpu {
 
@@ -13,6 +14,7 @@ PYBIND11_MODULE(_C, module) {
   BindRuntime(module);
   BindFrontend(module);
   BindCapture(module);
+  BindDistributed(module);
 
   module.def("install", [](py::object start) {
     Callback::SetStarter(std::move(start));

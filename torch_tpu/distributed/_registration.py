@@ -1,0 +1,28 @@
+"""Registers the process group with PyTorch. Its code, which needs JAX, is imported when one is made."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_tpu import device, distributed
+from torch_tpu.device import _startup
+
+
+def _create(options: Any, _: object) -> Any:
+    from torch_tpu.distributed._group import create_backend
+
+    return create_backend(options)
+
+
+def _configure_libtpu() -> None:
+    if _startup.launch() and _startup.chips():
+        from torch_tpu.distributed._slice import configure_from_launcher
+
+        configure_from_launcher()
+
+
+def register() -> None:
+    device.distributed = distributed  # type: ignore[attr-defined]
+    _startup.before_start.append(_configure_libtpu)
+    for name in ("tpu_dist", "tpu"):  # The first becomes the device's default.
+        dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu"])

@@ -1,0 +1,115 @@
+"""The collectives of a process group. `ranks` are its global ranks.
+
+Each reads and writes the process's token, a tensor of ones. That chain keeps collectives in the order of their calls,
+within a program and across programs, and keeps XLA from dropping, merging or folding one on some ranks only.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torch_tpu.lowering.context import on_tpu
+from torch_tpu.lowering.dtypes import is_complex, is_exact, reinterpret, widen
+from torch_tpu.lowering.registry import define, rule
+from torch_tpu.lowering.replicas import Ranks, collective, position_in
+
+_COMMON = "Tensor x, Tensor(a!) token, int[] ranks"
+ALL_REDUCE = define(f"all_reduce({_COMMON}, str reduction) -> Tensor")
+ALL_GATHER = define(f"all_gather({_COMMON}) -> Tensor")
+REDUCE_SCATTER = define(f"reduce_scatter({_COMMON}, str reduction) -> Tensor")
+ALL_TO_ALL = define(f"all_to_all({_COMMON}) -> Tensor")
+BROADCAST = define(f"broadcast({_COMMON}, int root) -> Tensor")
+TRANSFER = define(f"transfer({_COMMON}, int source, int destination) -> Tensor")
+
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "sum": jnp.add,
+    "product": jnp.multiply,
+    "min": jnp.minimum,
+    "max": jnp.maximum,
+    "band": jnp.bitwise_and,
+    "bor": jnp.bitwise_or,
+    "bxor": jnp.bitwise_xor,
+}
+_ON_BOOLS = {"sum": "max", "bor": "max", "product": "min", "band": "min"}
+
+
+def _rule(op: Any, shape: Callable[[torch.Size, int], Sequence[int]] = lambda shape, size: shape) -> Any:
+    def meta(x: torch.Tensor, token: torch.Tensor, ranks: Sequence[int], *_: Any) -> torch.Tensor:
+        return torch.empty(shape(x.shape, len(ranks)), dtype=x.dtype, device="meta")
+
+    return rule(op, meta=meta, mutates=("token",))
+
+
+def _exchange(kind: str, x: Array, token: Array, ranks: Sequence[int], detail: Any = None) -> tuple[Array, Array]:
+    """The select and the `or` change nothing, but XLA cannot know that. It would see through a barrier."""
+    if len(ranks) == 1 or x.size == 0:
+        return jnp.repeat(x, len(ranks), 0) if kind == "all_gather" else x, token
+    carried = x.astype(np.uint8) if x.dtype == np.bool_ else x
+    y = collective(kind, jnp.where(token[0] != 0, carried, jnp.zeros_like(carried)), tuple(ranks), detail)
+    return y.astype(x.dtype), token | (y[(0,) * y.ndim].real != 0).astype(token.dtype)
+
+
+def _is_wide_on_tpu(x: Array) -> bool:
+    """A TPU holds a 64-bit number as two words, and cannot reduce such pairs as it moves them."""
+    return on_tpu() and x.dtype.itemsize >= 8
+
+
+def _reduce(x: Array, token: Array, ranks: Sequence[int], reduction: str, scatter: bool) -> tuple[Array, Array]:
+    if reduction == "avg":
+        # The sum of narrow floats is kept wide only for float16, where it could overflow.
+        total, token = _reduce(widen(x) if x.dtype == np.float16 else x, token, ranks, "sum", scatter)
+        count = jnp.asarray(len(ranks), widen(total).dtype)
+        return lax.div(total, count) if is_exact(x.dtype) else widen(total) / count, token
+    if x.dtype == np.bool_:
+        reduction = _ON_BOOLS.get(reduction, reduction)
+    if reduction.startswith("b") or is_complex(x.dtype) or _is_wide_on_tpu(x):
+        rows, token = _exchange("all_to_all", x, token, ranks) if scatter else all_gather(x, token, ranks)
+        result = rows[0]
+        for i in range(1, len(ranks)):
+            result = _COMBINE[reduction](result, rows[i])
+        return result, token
+    result, token = _exchange("reduce_scatter" if scatter else "all_reduce", x, token, ranks, reduction)
+    return result[0] if scatter else result, token
+
+
+@_rule(ALL_REDUCE)
+def all_reduce(x: Array, token: Array, ranks: Sequence[int], reduction: str) -> tuple[Array, Array]:
+    return _reduce(x, token, ranks, reduction, scatter=False)
+
+
+@_rule(ALL_GATHER, lambda shape, size: (size, *shape))
+def all_gather(x: Array, token: Array, ranks: Sequence[int]) -> tuple[Array, Array]:
+    return _exchange("all_gather", x[None], token, ranks)
+
+
+@_rule(REDUCE_SCATTER, lambda shape, size: shape[1:])
+def reduce_scatter(x: Array, token: Array, ranks: Sequence[int], reduction: str) -> tuple[Array, Array]:
+    return _reduce(x, token, ranks, reduction, scatter=True)
+
+
+@_rule(ALL_TO_ALL)
+def all_to_all(x: Array, token: Array, ranks: Sequence[int]) -> tuple[Array, Array]:
+    return _exchange("all_to_all", x, token, ranks)
+
+
+@_rule(BROADCAST)
+def broadcast(x: Array, token: Array, ranks: Sequence[int], root: int) -> tuple[Array, Array]:
+    if len(ranks) == 1 or x.size == 0 or is_complex(x.dtype) or _is_wide_on_tpu(x):
+        rows, token = all_gather(x, token, ranks)
+        return rows[root], token
+    # The other ranks add zeros to the root's bits, which keeps a negative zero, a denormal and a NaN as they are.
+    bits = reinterpret(x, f"uint{8 * x.dtype.itemsize}")
+    bits = jnp.where(position_in(tuple(ranks)) == root, bits, jnp.zeros_like(bits))
+    bits, token = _exchange("all_reduce", bits, token, ranks, "sum")
+    return reinterpret(bits, x.dtype), token
+
+
+@_rule(TRANSFER)
+def transfer(x: Array, token: Array, ranks: Sequence[int], source: int, destination: int) -> tuple[Array, Array]:
+    # Only the two ends run it. A TPU must be told so; the emulator would then make new connections for each pair.
+    span: Ranks = tuple(sorted((source, destination))) if on_tpu() else tuple(ranks)
+    return _exchange("permute", x, token, span, (source, destination))
