@@ -39,10 +39,15 @@ def test_precision_over_ten_decades(dtype):
     assert_close(results, expected, rtol=32 * eps, atol=8 * eps)
 
 
+def test_erfinv_keeps_its_digits_next_to_one():
+    assert_matches_cpu(torch.erfinv, torch.logspace(-7, 0, 200) - 1, rtol=4e-7, atol=0)
+
+
 def test_poles_and_infinities():
     names = (
-        "airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 digamma entr erfcx gammaln i0 i0e i1 i1e log_ndtr ndtri "
-        "modified_bessel_k0 modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0"
+        "airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 digamma entr erfcx erfinv gammaln i0 i0e i1 i1e log_ndtr "
+        "ndtri modified_bessel_k0 modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 "
+        "spherical_bessel_j0"
     )
     assert_matches_cpu(lambda x: {name: getattr(special, name)(x) for name in names.split()}, torch.tensor(EDGES))
 
@@ -59,9 +64,13 @@ def test_zeta_at_poles_and_negative_arguments():
     assert_matches_cpu(special.zeta, s[:, None], q)
 
 
-def test_incomplete_gamma_of_a_large_shape():
-    a = torch.tensor([1e2, 1e4, 1e6])
-    assert_matches_cpu(lambda a, x: (special.gammainc(a, x), special.gammaincc(a, x)), a, a + a.sqrt())
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 5e-6), (torch.float64, 1e-10)])
+def test_incomplete_gamma_of_a_large_shape(dtype, limit):
+    a = torch.tensor([19, 21, 1e2, 9e3, 11e3, 1e5, 1e20], dtype=dtype)[:, None]
+    x = torch.cat([a + a.sqrt() * torch.linspace(-4, 4, 17), a * torch.logspace(-3, 3, 7)], 1)
+    expected = torch.from_numpy(scipy.special.gammainc(a.double().numpy(), x.double().numpy())).to(dtype)
+    a, x = a.to("tpu"), x.to("tpu")
+    assert_close((special.gammainc(a, x), special.gammaincc(a, x)), (expected, 1 - expected), rtol=0, atol=limit)
 
 
 def test_polynomials_at_their_ends_and_odd_degrees():

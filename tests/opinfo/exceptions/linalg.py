@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.opinfo.tolerance import Tolerance
+
 
 def _distance_from_orthonormal(vectors):
     return vectors.mH @ vectors - torch.eye(vectors.shape[-1])
@@ -36,7 +38,40 @@ def _eig(result, *args, **kwargs):
     return values.gather(-1, order), vectors[..., :, None, :] * vectors[..., None, :, :].conj()
 
 
-TOLERANCES = {}
+_CPU_ROUNDS_PRODUCTS = Tolerance(
+    "bfloat16", "The CPU rounds each product to bfloat16 before it adds them. We round the sum.", or_double=True
+)
+_SOLVE_GRADIENT = Tolerance(
+    "gradient",
+    "The condition number, squared, magnifies rounding: the CPU's gradient too is over 5e-7 of its largest element "
+    "from float64's.",
+    rtol=1e-4,
+    atol=2e-5,
+)
+_RECURRENCE = Tolerance("float32", "Each step subtracts terms larger than its result, and XLA may fuse it.", 5e-5)
+
+TOLERANCES = {
+    "addr": [_CPU_ROUNDS_PRODUCTS],
+    "erfinv": [Tolerance("gradient", "It is exp(y * y), which magnifies the last bit of y a dozen times.", rtol=4e-6)],
+    "linalg.cross": [_CPU_ROUNDS_PRODUCTS],
+    "linalg.householder_product": [
+        Tolerance("gradient", "The formula inverts each reflector: both sides are 2e-5 from float64.", 1e-4, 3e-4)
+    ],
+    "linalg.lstsq": [_SOLVE_GRADIENT],
+    "linalg.lstsq.grad_oriented": [_SOLVE_GRADIENT],
+    "linalg.pinv.hermitian": [_SOLVE_GRADIENT],
+    "linalg.tensorsolve": [_SOLVE_GRADIENT],
+    "matrix_exp": [
+        Tolerance("float32 complex64", "Each squaring doubles the rounding error, on the CPU as here.", rtol=2e-5),
+        Tolerance("gradient", "It is the exponential of a matrix of twice the size, whose elements cancel.", rtol=1e-4),
+        Tolerance("bfloat16", "The CPU gives NaN and infinities in bfloat16.", or_double=True),
+    ],
+    "nn.functional.bilinear": [
+        Tolerance("bfloat16", "The CPU rounds the first of the two products to bfloat16.", or_double=True)
+    ],
+    "special.hermite_polynomial_h": [_RECURRENCE],
+    "special.hermite_polynomial_he": [_RECURRENCE],
+}
 
 INVARIANTS = {
     "linalg.svd": lambda result, *args, **kwargs: _svd(*result),

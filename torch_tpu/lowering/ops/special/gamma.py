@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_tpu.lowering.ops.special.approximation import real_function
+from torch_tpu.lowering.ops.special.approximation import power_series, real_function
 from torch_tpu.lowering.registry import aten
 
 # The Bernoulli numbers B2, B4, and so on.
@@ -58,13 +58,29 @@ def polygamma(n: int, x: Array) -> Array:
     return (-1) ** (n + 1) * factorial * zeta(jnp.full_like(x, n + 1), x)
 
 
+def _incomplete_gamma_of_large(a: Array, x: Array, upper: bool) -> Array:
+    """Temme's expansion about the normal distribution, to two terms."""
+    mu = (x - a) / a
+    t = mu / (2 + mu)
+    near = mu * t - 2 * t**3 * power_series(t * t, lambda k: 1 / (2 * k + 3), 1 / 9)
+    excess = jnp.where(jnp.abs(mu) < 0.5, near, mu - jnp.log(x / a))  # mu - log(1 + mu), without the cancellation.
+    eta = jnp.sign(mu) * jnp.sqrt(2 * excess)
+    first = -1 / 3 + eta * (1 / 12 + eta * (-2 / 135 + eta * (1 / 864 + eta / 2835)))
+    second = -1 / 540 + eta * (-1 / 288 + eta / 378)
+    far = 1 / mu - 1 / eta + (1 / eta**3 - 1 / mu**3 - 1 / mu**2 - 1 / (12 * mu)) / a
+    correction = jnp.where(jnp.abs(eta) < 0.3, first + second / a, far) * jnp.exp(-a * excess) / jnp.sqrt(math.tau * a)
+    sign = 1 if upper else -1
+    return lax.erfc(sign * eta * jnp.sqrt(a / 2)) / 2 + sign * correction
+
+
 def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
-    # XLA forms a log x - x - lgamma(a), which in float32 has no digits left by the time a is a million.
-    a, x = (value.astype(jnp.float64) for value in jnp.broadcast_arrays(a, x))
+    a, x = jnp.broadcast_arrays(a, x)
     nothing, everything = (x == 0) | jnp.isinf(a), ((a == 0) & (x >= 0)) | jnp.isinf(x)
     undefined = (a < 0) | (x < 0) | jnp.where(nothing | everything, nothing & everything, jnp.isnan(a + x))
-    a, x = (jnp.where(undefined | nothing | everything, 1, value) for value in (a, x))
-    result = lax.igammac(a, x) if upper else lax.igamma(a, x)
+    # XLA forms a log x - x - lgamma(a), which loses digits as a grows, and its loops get longer too.
+    large = a > (20 if a.dtype == jnp.float32 else 1e4)
+    small = [jnp.where(undefined | nothing | everything | large, 1, value) for value in (a, x)]
+    result = jnp.where(large, _incomplete_gamma_of_large(a, x, upper), (lax.igammac if upper else lax.igamma)(*small))
     return jnp.where(undefined, jnp.nan, jnp.where(nothing | everything, everything != upper, result))
 
 

@@ -12,7 +12,15 @@ from torch_tpu.lowering.registry import aten
 _FAR = 2
 
 real_function(aten.erfc)(lax.erfc)
-real_function(aten.erfinv)(lax.erf_inv)
+
+
+@real_function(aten.erfinv)
+def erfinv(x: Array) -> Array:
+    # XLA's loses digits towards 1, where it squares x. A Newton step from 1 - |x|, which is exact, brings them back.
+    size = jnp.abs(x)
+    y = lax.erf_inv(size)
+    step = (lax.erfc(y) - (1 - size)) * jnp.exp(y * y) * (math.sqrt(math.pi) / 2)
+    return jnp.copysign(jnp.where((size > 0.5) & (size < 1), y + step, y), x)
 
 
 @real_function(aten.special_erfcx)
