@@ -92,16 +92,21 @@ def test_eigh_by_jacobi(run, size, dtype, platform):
 
 @pytest.mark.parametrize(
     ("shape", "full", "dtype", "platform"),
-    [((14, 9), True, torch.float64, "tpu"), ((6, 8), False, torch.complex128, "pjrt")],
+    [
+        ((14, 9), True, torch.float64, "tpu"),
+        ((6, 8), False, torch.complex128, "pjrt"),
+        ((6, 8), True, torch.complex64, "tpu"),
+    ],
 )
-def test_svd_by_jacobi(run, shape, full, dtype, platform):
+def test_svd(run, shape, full, dtype, platform):
+    limits = {"rtol": 0, "atol": 100 * torch.finfo(dtype).eps}
     a = hard_matrices(*shape, dtype)
     u, values, vh = run(lambda a: spectral.svd(a, full, True), a, platform=platform)
     values, a = values / sizes(a)[..., 0], a / sizes(a)
-    assert_close(values, torch.linalg.svdvals(a), **TIGHT)
-    assert_close(u[..., : min(shape)] * values[:, None] @ vh[:, : min(shape)], a, **TIGHT)
-    assert_orthonormal(u, **TIGHT)
-    assert_orthonormal(vh.mH, **TIGHT)
+    assert_close(values, torch.linalg.svdvals(a), **limits)
+    assert_close(u[..., : min(shape)] * values[:, None] @ vh[:, : min(shape)], a, **limits)
+    assert_orthonormal(u, **limits)
+    assert_orthonormal(vh.mH, **limits)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])

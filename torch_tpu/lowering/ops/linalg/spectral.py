@@ -47,6 +47,22 @@ def eigh(a: Array, triangle: str, compute_vectors: bool) -> tuple[Array, Array]:
     return values, vectors
 
 
+def _svd_by_polar(a: Array, full_matrices: bool) -> tuple[Array, Array, Array]:
+    """Of one matrix. JAX's own SVD for TPUs makes the compiler abort when 64-bit types are enabled."""
+    rows, columns = a.shape
+    if rows < columns:
+        u, values, vh = _svd_by_polar(adjoint(a), full_matrices)
+        return adjoint(vh), values, adjoint(u)
+    largest = jnp.abs(a).max()
+    q, r = lax.linalg.qr(a / jnp.where(largest == 0, 1, largest), full_matrices=full_matrices)
+    unitary, hermitian, *_ = lax.linalg.qdwh(r[:columns])
+    v, values = (jnp.flip(x, -1) for x in lax.linalg.eigh(hermitian))
+    # The unitary factor of a singular matrix is not unitary on its null space. QR completes the basis.
+    u, r = lax.linalg.qr(unitary @ v)
+    u = q[:, :columns] @ jnp.where(jnp.diagonal(r).real < 0, -u, u)
+    return jnp.concatenate([u, q[:, columns:]], 1), jnp.maximum(values, 0) * largest, adjoint(v)
+
+
 def _check_svd(a: torch.Tensor, full_matrices: bool, compute_uv: bool, *, driver: str | None) -> None:
     check_factorable(a)
     if driver is not None:
@@ -59,8 +75,9 @@ def svd(a: Array, full_matrices: bool, compute_uv: bool, *, driver: None = None)
     refuse_complex128_on_tpu(a)
     a, invalid = _finite_part(a)
     fail_as("linalg.svd", invalid)
-    if a.size and _needs_jacobi(a):
-        u, values, vh = each_matrix(functools.partial(jacobi.svd, full_matrices=full_matrices), a)
+    if a.size and not _has_lapack():
+        method = jacobi.svd if _needs_jacobi(a) else _svd_by_polar
+        u, values, vh = each_matrix(functools.partial(method, full_matrices=full_matrices), a)
     elif compute_uv:
         u, values, vh = lax.linalg.svd(a, full_matrices=full_matrices)
     else:
