@@ -114,7 +114,7 @@ def test_eig_by_the_qr_algorithm(run, dtype):
     size, limit = 9, 200 * torch.finfo(dtype).eps
     cycle, jordan = torch.eye(size, dtype=dtype).roll(1, 0), torch.ones(size, size, dtype=dtype).triu()
     a = torch.cat([hard_matrices(size, size, dtype), torch.stack([cycle, jordan])])
-    values, vectors = run(spectral.eig, a)
+    values, vectors = run(spectral.eig, a, platform="pjrt")
     values, a = values / sizes(a)[..., 0], (a / sizes(a)).to(values.dtype)
     expected = torch.linalg.eigvals(a)
     distances = (values[:, :, None] - expected[:, None]).abs()

@@ -29,7 +29,7 @@ def fft_by_products(x: Array) -> Array:
         size = 1 << (2 * n - 1).bit_length()
         chirp = np.exp(-1j * np.pi * (np.arange(n) ** 2 % (2 * n)) / n)
         response = np.fft.fft(np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj()) / size
-        padded = jnp.pad(x * chirp, [(0, 0)] * len(batch) + [(0, size - n)])
+        padded = jnp.concatenate([x * chirp, lax.full((*batch, size - n), np.complex128(0))], -1)
         return fft_by_products((fft_by_products(padded) * response).conj()).conj()[..., :n] * chirp
     grid = fft_by_products(x.reshape(*batch, rows, n // rows).mT).mT * _roots_of_unity(rows, n // rows, n)
     return fft_by_products(grid).mT.reshape(x.shape)
@@ -43,7 +43,7 @@ def _transform(x: Array, dims: Sequence[int], forward: bool) -> Array:
     """Unscaled, in either direction."""
     for dim in dims:
         if _needs_products(x):
-            last = jnp.moveaxis(x, dim, -1).astype(jnp.complex128)
+            last = jnp.moveaxis(lax.complex(x.real, x.imag), dim, -1)  # The compiler has no conversion to complex128.
             x = jnp.moveaxis(fft_by_products(last) if forward else fft_by_products(last.conj()).conj(), -1, dim)
         else:
             x = jnp.fft.fft(x, axis=dim) if forward else jnp.fft.ifft(x, axis=dim, norm="forward")

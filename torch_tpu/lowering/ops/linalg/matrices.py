@@ -41,7 +41,7 @@ def is_vector_rhs(a: Array | torch.Tensor, b: Array | torch.Tensor) -> bool:
 def refuse_complex128_on_tpu(a: Array) -> None:
     """The TPU compiler does not refuse these in its factorizations: it aborts the process."""
     if on_tpu() and a.dtype == jnp.complex128:
-        raise NotImplementedError("A TPU cannot factor complex128 matrices. Convert them to complex64, or use .cpu().")
+        raise NotImplementedError("A TPU has no complex128 linear algebra. Convert to complex64, or use .cpu().")
 
 
 def adjoint(a: Array) -> Array:

@@ -95,6 +95,8 @@ def _eig_meta(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @rule(aten.linalg_eig, meta=_eig_meta)
 def eig(a: Array, compute_vectors: bool = True) -> tuple[Array, Array]:
+    if on_tpu() and a.dtype in (jnp.float64, jnp.complex128):  # The compiler aborts on much of complex128.
+        raise NotImplementedError(f"A TPU cannot find the eigenvalues of a general {a.dtype} matrix. Use 32 bits.")
     a, invalid = _finite_part(a)
     fail_if(invalid, RuntimeError, "torch.linalg.eig: input tensor should not contain infs or NaNs.")
     if _has_lapack():
