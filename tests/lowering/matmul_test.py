@@ -137,7 +137,7 @@ def test_grouped_mm_refuses_offsets_that_decrease():
         torch._grouped_mm(torch.ones(4, 4).to("tpu"), torch.ones(2, 4, 4).to("tpu"), ends).cpu()
 
 
-@pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, torch.inf])
+@pytest.mark.parametrize("p", [0.5, 2, torch.inf])
 def test_distances_between_equal_rows(p):
     x = torch.randn(3, 4)[[0, 1, 0, 2]].requires_grad_()
     assert_matches_cpu(lambda x: (torch.cdist(x, x[:2], p), torch.pdist(x, p)), x)

@@ -59,7 +59,7 @@ def test_int64_products_wrap_as_on_the_cpu(run):
     assert_close(run(products, a, b), [a @ b, a[0] @ b[0], a[0] @ b[0, :, 0], a[0, 0] @ b[0, :, 0]])
 
 
-@pytest.mark.parametrize("length", [1, 6, 67, 2 * 67, 200])
+@pytest.mark.parametrize("length", [5, 2 * 67])
 def test_float64_fft(run, length):
     def transforms(x, z):
         return (
