@@ -53,7 +53,7 @@ def diagonal(a: Array) -> Array:
 
 
 def identity_like(a: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    return jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
 
 
 def from_lower(a: Array, *, hermitian: bool = True) -> Array:
