@@ -23,8 +23,10 @@ TRAINING_STEP = """
 @emulated
 def test_loading_is_light_and_the_emulator_says_so_once_and_leaves_jax_alone():
     script = """
-        import sys, torch, torch_tpu
-        torch.manual_seed(0)
+        import sys, torch
+        torch.manual_seed(5)
+        import torch_tpu
+        assert torch.tpu.initial_seed() == 5
         torch.ones(1, requires_grad=True).sum().backward()
         assert torch.tpu.device_count() == 3 and not torch.tpu.is_initialized()
         assert not {"jax", "jaxlib", "torch._dynamo", "sympy"} & set(sys.modules)

@@ -1,5 +1,6 @@
 #include "torch_tpu/csrc/device/generator.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 
 #include <cstring>
@@ -66,7 +67,8 @@ const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
     auto* all = new std::vector<at::Generator>;
     for (c10::DeviceIndex i = 0; i < kMaxDevices; ++i) {
       all->push_back(at::make_generator<Generator>(i));
-      all->back().seed();
+      // The user may have called torch.manual_seed before the device was loaded.
+      all->back().set_current_seed(at::detail::getDefaultCPUGenerator().current_seed());
     }
     return all;
   }();

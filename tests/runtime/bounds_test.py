@@ -1,0 +1,62 @@
+"""What keeps memory bounded: the programs in flight, the memory cache, and activation checkpointing."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.counting import counting
+from tests.support.parity import assert_matches_cpu
+from torch_tpu.device import _startup
+from torch_tpu.runtime.estimates import estimating
+
+
+def test_the_host_runs_ahead_of_the_device_but_by_three_programs_at_most():
+    x, in_flight, depths = torch.eye(64).to("tpu"), _startup.backend().executor.launcher._in_flight, []
+    torch.tpu.synchronize()
+    with torch.tpu.eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
+        for _ in range(6):
+            x = x @ x
+            depths.append(len(in_flight))
+    assert depths == [1, 2, 3, 3, 3, 3]
+
+
+def test_the_memory_cache_drops_the_least_recently_used(monkeypatch):
+    monkeypatch.setattr(_startup.backend().executor.families, "capacity", 2)
+
+    def compiles(size):
+        with counting() as counts:
+            torch.ones(size).to("tpu").tan().cpu()
+        return counts["compiles"]
+
+    assert [compiles(size) for size in (41, 42, 41, 43, 41, 42)] == [1, 1, 0, 1, 0, 1]
+
+
+def block(x, up, down):
+    return x + ((x @ up).tanh() @ down).tanh()
+
+
+def stack(x, weights, checkpointed):
+    for up, down in weights:
+        x = checkpoint(block, x, up, down, use_reentrant=False) if checkpointed else block(x, up, down)
+    return x.square().mean()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_checkpointing_keeps_the_gradients(compiled):
+    on_tpu = torch.compile(stack, backend="tpu", fullgraph=True) if compiled else stack
+    weights = [[torch.randn(size, requires_grad=True) for size in [(3, 5), (5, 3)]] for _ in range(3)]
+    assert_matches_cpu(lambda x, w: (on_tpu if x.is_tpu else stack)(x, w, True), torch.randn(2, 3) / 4, weights)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_checkpointing_halves_the_temporaries_on_v6e(compiled):
+    def temporaries(checkpointed):
+        torch._dynamo.reset()
+        with estimating(_startup.backend(), "v6e") as estimates, torch.device("tpu"):
+            weights = [[nn.Parameter(torch.ones(size)) for size in [(128, 1024), (1024, 128)]] for _ in range(8)]
+            x = torch.ones(1 << 16, 128)
+            (torch.compile(stack, backend="tpu") if compiled else stack)(x, weights, checkpointed).backward()
+        return estimates[-1].temporary_bytes
+
+    assert temporaries(checkpointed=True) <= temporaries(checkpointed=False) / 2
