@@ -27,9 +27,12 @@ class Lru(Generic[Key, Value]):
     def put(self, key: Key, value: Value) -> Value:
         self._entries[key] = value
         self._entries.move_to_end(key)
-        while len(self._entries) > self.capacity:
-            self._entries.popitem(last=False)
+        self.shrink_to(self.capacity)
         return value
+
+    def shrink_to(self, size: int) -> None:
+        while len(self._entries) > size:
+            self._entries.popitem(last=False)
 
     def get_or_make(self, key: Key, make: Callable[[], Value]) -> Value:
         value = self.get(key)
@@ -37,6 +40,3 @@ class Lru(Generic[Key, Value]):
 
     def items(self) -> list[tuple[Key, Value]]:
         return list(self._entries.items())
-
-    def clear(self) -> None:
-        self._entries.clear()

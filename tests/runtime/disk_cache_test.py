@@ -36,7 +36,7 @@ SCRIPT = """
 
 def run(folder, **variables):
     result = run_script(SCRIPT, TORCH_TPU_CACHE_DIR=folder, **variables)
-    return *json.loads(result.stdout), result.stderr.count("The tpu compile cache")
+    return *json.loads(result.stdout), result.stderr.count("UserWarning: The tpu compile cache")
 
 
 def entries(folder):

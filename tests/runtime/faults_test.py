@@ -148,7 +148,7 @@ def test_ctrl_c_interrupts_a_wait_and_loses_nothing():
         try:
             x.cpu()
         except KeyboardInterrupt:
-            _, trail = _startup.backend().executor.launcher._in_flight[0]
+            _, trail, _ = _startup.backend().executor.launcher._in_flight[0]
             print("finished" if trail.status.is_ready() else "still running")
         print(x.sum().item())
     """

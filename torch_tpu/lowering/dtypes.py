@@ -48,13 +48,19 @@ def convert(value: ArrayLike, dtype: DTypeLike) -> Array:
     x = value if isinstance(value, Array) else jnp.asarray(value)
     if x.dtype != dtype:
         if dtype == jnp.bool_:
-            return x != 0
+            return (x.real != 0) | (x.imag != 0) if is_complex(x.dtype) else x != 0
         if is_complex(x.dtype) and not is_complex(dtype):
             x = x.real
         if is_float(x.dtype) and is_exact(dtype) and np.dtype(dtype).itemsize < 4:
             x = x.astype(jnp.int32)  # The CPU wraps where XLA would saturate.
         elif opmath(dtype) != dtype:
             x = x.astype(jnp.float32)  # The CPU rounds twice, through float32.
+        elif dtype == jnp.complex128:  # The TPU compiler has no such conversion, and aborts.
+            return lax.complex(x.real.astype(jnp.float64), x.imag.astype(jnp.float64))
+        if dtype == jnp.float8_e4m3fn:
+            x = jnp.clip(x, -448, 448)  # The CPU saturates where XLA gives NaN.
+        elif dtype == jnp.float8_e8m0fnu:  # The CPU drops the sign, and gives the least value for 0.
+            return jnp.where(x == 0, lax.bitcast_convert_type(jnp.uint8(0), dtype), jnp.abs(x).astype(dtype))
     return lax.convert_element_type(x, dtype)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -79,6 +80,12 @@ def _alias(module: ir.Module, donations: Sequence[tuple[int, int]]) -> None:
         )
 
 
+def _refuse_fatal_forms(module: ir.Module) -> None:
+    """The TPU compiler ends the process on these, where it would raise for any other form that it lacks."""
+    if re.search(r"stablehlo\.(compare .*complex<f64>|convert .*-> tensor<[\dx]*complex<f64>)", str(module)):
+        raise NotImplementedError("the TPU compiler can neither convert to complex128 nor compare it. Use complex64.")
+
+
 def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
     float_dtypes = sorted({np.dtype(node.signature.float_dtype).name for node in graph.nodes if node.floats})
     position = {index: i for i, index in enumerate(variant.runtime_ints)}
@@ -113,6 +120,8 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
         with replicas.lowering():
             module: Any = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
     replicas.annotate(module)
+    if target.platform == "tpu":
+        _refuse_fatal_forms(module)
     if variant.donations:
         _alias(module, variant.donations)
     return Lowered(module, float_dtypes, checks, sources, replicas.ranks)

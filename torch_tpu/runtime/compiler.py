@@ -64,7 +64,8 @@ class Compiler:
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             return build()
         self._interrupted = {(key, device): future}
-        concurrent.futures.wait([future])
+        while not future.done():  # Ctrl-C may land on another thread, and would not end a wait with no time limit.
+            concurrent.futures.wait([future], timeout=0.1)
         self._interrupted = {}
         return future.result()
 

@@ -1,6 +1,7 @@
 """Finds or makes the program for each graph that is cut, and launches it."""
 
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -17,8 +18,13 @@ from torch_tpu.runtime.launcher import Launcher
 from torch_tpu.runtime.program import Program
 from torch_tpu.runtime.recompiles import Recompiles
 
-# XLA:CPU maps several regions for each loaded program, and Linux allows a process 65,530.
-_MAX_FAMILIES = 512
+_MAX_FAMILIES = 4096
+_NODES_BETWEEN_COUNTS = 1000
+
+
+def _is_short_of_mappings() -> bool:
+    """XLA:CPU maps three regions for each kernel that it loads, and aborts when Linux allows no more."""
+    return Path("/proc/self/maps").read_bytes().count(b"\n") > int(Path("/proc/sys/vm/max_map_count").read_text()) * 0.6
 
 
 class Executor:
@@ -31,6 +37,7 @@ class Executor:
         self._recompiles = Recompiles()
         self._whole_failed: Fault | None = None  # A graph that was halved, until one of its ops is found to blame.
         self._refused = False
+        self._uncounted_nodes = 0
 
     def run(self, graph: _C.Graph) -> None:
         """Launches the graph, fails it, or asks for it in parts. If it does none of these, it is offered again."""
@@ -58,6 +65,7 @@ class Executor:
             graph.split(splits)
             return None
         traced = read_graph(graph)
+        self._make_room(len(signatures))
         family = family or self.families.put((graph.shapes, graph.device), Family(traced))
         try:
             program, compiled = self._compiler.program(traced, graph.shapes, family.choose_variant(graph), graph.device)
@@ -71,6 +79,13 @@ class Executor:
         if compiled:
             self._recompiles.note(graph.structure, signatures, family.change)
         return program
+
+    def _make_room(self, nodes: int) -> None:
+        self._uncounted_nodes += nodes
+        if self._uncounted_nodes >= _NODES_BETWEEN_COUNTS and self._client.target.platform != "tpu":
+            self._uncounted_nodes = 0
+            while len(self.families) > 1 and _is_short_of_mappings():
+                self.families.shrink_to(len(self.families) * 3 // 4)
 
     def _check_fits(self, program: Program, device: int) -> None:
         """Linux grants memory that it does not have, and then kills the process that touches it."""

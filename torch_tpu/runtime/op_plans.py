@@ -92,8 +92,10 @@ def argument_uses(op: OpOverload, rule: Rule) -> list[Use]:
     positional = [p for p in rule.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
     uses = []
     for i, argument in enumerate(op._schema.arguments):
-        parameter = rule.parameters.get(argument.name) if argument.kwarg_only else (positional[i:] or [None])[0]
-        if parameter is None or parameter.kind is parameter.VAR_POSITIONAL:
+        parameter = (
+            rule.parameters.get(argument.name) if argument.kwarg_only else (positional[i:] or positional[-1:])[0]
+        )
+        if parameter is None:
             annotation = ""
         elif parameter.annotation is inspect.Parameter.empty:
             annotation = "" if "int" in str(argument.type) else "Array"
