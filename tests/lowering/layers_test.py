@@ -145,3 +145,10 @@ def test_rrelu_uses_the_slopes_that_it_drew_for_its_gradient():
     slopes = x.grad.cpu()[x.cpu() < 0]
     assert_close(y, x * x.grad)
     assert 0.2 <= slopes.min() < 0.25 and 0.35 < slopes.max() <= 0.4
+
+
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_the_tpus_form_of_an_integer_convolution(convolve, monkeypatch):
+    monkeypatch.setattr("torch_tpu.lowering.ops.convolution.on_tpu", lambda: True)
+    x, weight = torch.arange(240).view(2, 4, 5, 6) << 33, torch.arange(48).view(4, 2, 3, 2) - 20
+    assert_matches_cpu(lambda x, w: convolve(x, w, stride=(2, 1), padding=1, dilation=(1, 2), groups=2), x, weight)

@@ -120,9 +120,11 @@ def frozen_batch_norm(
     return _normalize(x, weight, bias, mean, lax.rsqrt(widen(variance) + eps)), 0, 0
 
 
-@decomposition(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
-    return aten.native_batch_norm(x, weight, bias, None, None, *rest)
+@rule(aten._native_batch_norm_legit.no_stats, meta=lambda x, *rest: _meta(x, *rest[:2], None, None, *rest[2:]))
+def batch_norm_without_statistics(
+    x: Array, weight: Array | None, bias: Array | None, training: bool, momentum: Scalar, eps: float
+) -> tuple[Array | int | None, ...]:
+    return batch_norm(x, weight, bias, None, None, training, momentum, eps)
 
 
 @decomposition(aten._native_batch_norm_legit_functional)
@@ -131,9 +133,16 @@ def functional_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, varia
     return *aten.native_batch_norm(x, weight, bias, mean, variance, *rest), mean, variance
 
 
-@decomposition(aten._batch_norm_with_update)
-def batch_norm_with_update(x: Tensor, *rest: Any) -> Any:
-    return *aten.native_batch_norm(x, *rest[:4], True, *rest[4:]), x.new_empty(0, dtype=torch.uint8)
+@rule(
+    aten._batch_norm_with_update,
+    meta=lambda x, *rest: (*_forward_meta(x, rest[:4], True), empty([0], torch.uint8)),
+    mutates=_RUNNING,
+)
+def batch_norm_with_update(
+    x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, momentum: Scalar, eps: float
+) -> tuple[Array | int | None, ...]:
+    results = batch_norm(x, weight, bias, mean, variance, True, momentum, eps)
+    return *results[:3], 0, *results[3:]
 
 
 @decomposition(aten._batch_norm_no_update)

@@ -1,10 +1,11 @@
 """Convolutions of every rank: grouped, dilated and transposed."""
 
-import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 
@@ -43,13 +44,20 @@ def _by_products(
     x: Array, weight: Array, stride: Sequence[int], dilation: Sequence[int], groups: int, size: Sequence[int]
 ) -> Array:
     """Convolves a padded input one kernel position at a time: the TPU compiler has no wide integer convolution."""
-    total = jnp.zeros((len(x), groups, len(weight) // groups, *size), x.dtype)
-    for position in itertools.product(*map(range, weight.shape[2:])):
-        axes = zip(position, dilation, size, stride, strict=True)
-        window = x[:, :, *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in axes)]
-        factors = weight[:, :, *position].reshape(groups, -1, weight.shape[1], *(1 for _ in size))
-        total += (window.reshape(len(x), groups, 1, -1, *size) * factors).sum(3, dtype=x.dtype)
-    return total.reshape(len(x), -1, *size)
+    places = np.array(list(np.ndindex(*weight.shape[2:])), np.int32) * np.array(dilation, np.int32)
+    factors = jnp.moveaxis(weight.reshape(groups, -1, weight.shape[1], len(places), 1), 3, 0)
+    extent = (*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(size, stride, strict=True)))
+
+    def add_position(total: Array, position: tuple[Array, Array]) -> tuple[Array, None]:
+        window = lax.dynamic_slice(x, (np.int32(0), np.int32(0), *position[0]), extent)
+        window = lax.slice(window, (0,) * x.ndim, extent, (1, 1, *stride))
+        return total + (window.reshape(len(x), groups, 1, weight.shape[1], -1) * position[1]).sum(
+            3, dtype=x.dtype
+        ), None
+
+    # Unrolled, a 3 x 3 x 3 kernel takes minutes to compile.
+    start = jnp.zeros((len(x), groups, len(weight) // groups, math.prod(size)), x.dtype)
+    return lax.scan(add_position, start, (places, factors))[0].reshape(len(x), -1, *size)
 
 
 def _convolve(x: Array, weight: Array, geometry: _Geometry, precision: lax.Precision, dtype: Any = None) -> Array:
