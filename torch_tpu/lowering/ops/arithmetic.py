@@ -8,7 +8,7 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
-from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, opmath
+from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, is_float, opmath
 from torch_tpu.lowering.ops.factories import check_fill
 from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, kernel, rule, rules
 
@@ -20,10 +20,8 @@ rules(
         aten.le: operator.le,
         aten.gt: operator.gt,
         aten.ge: operator.ge,
-        aten.maximum: jnp.maximum,
-        aten.minimum: jnp.minimum,
-        aten.clamp_min: jnp.maximum,
-        aten.clamp_max: jnp.minimum,
+        (aten.maximum, aten.clamp_min): jnp.maximum,
+        (aten.minimum, aten.clamp_max): jnp.minimum,
         aten.fmax: jnp.fmax,
         aten.fmin: jnp.fmin,
         aten.nextafter: jnp.nextafter,
@@ -41,11 +39,9 @@ rules(
 rules(
     {
         aten.mul: operator.mul,
-        (aten.div.Tensor, aten.div.Scalar): operator.truediv,
         aten.neg: operator.neg,
         aten.abs: jnp.abs,
         aten.reciprocal: jnp.reciprocal,
-        aten.copysign: jnp.copysign,
     },
     promote=Promotion.OPMATH,
 )
@@ -64,6 +60,12 @@ def sub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
 @rule(aten.rsub, promote=Promotion.OPMATH)
 def rsub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
     return b - alpha * a
+
+
+@rule(aten.div.Tensor, aten.div.Scalar, promote=Promotion.OPMATH)
+def divide(a: Array, b: Scalar) -> Array:
+    # XLA multiplies by the rounded reciprocal of a broadcast, which makes 41 / 41 less than 1. A select hides it.
+    return a / (jnp.where(jnp.isnan(a), a, b) if is_float(a.dtype) else b)
 
 
 @rule(aten.addcmul, promote=Promotion.OPMATH)
@@ -87,6 +89,17 @@ def clamp(x: Array, low: Scalar | None, high: Scalar | None) -> Array:
     return jnp.clip(x, low, high)
 
 
+@rule(aten.signbit)
+def signbit(x: Array) -> Array:
+    # A TPU cannot show a float64's bits. Rounding keeps the sign, even of a zero.
+    return jnp.signbit(x.astype(jnp.float32))
+
+
+@rule(aten.copysign, promote=Promotion.OPMATH)
+def copysign(size: Array, sign: Array) -> Array:
+    return jnp.where(signbit(sign), -jnp.abs(size), jnp.abs(size))
+
+
 def _divisor(a: Array, b: Array) -> Array:
     if is_exact(b.dtype) and a.size:
         fail_if(b == 0, RuntimeError, "ZeroDivisionError")
@@ -106,18 +119,19 @@ def remainder(a: Array, b: Array) -> Array:
 
 @rule(aten.floor_divide, promote=Promotion.OPMATH)
 def floor_divide(a: Array, b: Array) -> Array:
+    quotient = jnp.floor_divide(a, _divisor(a, b))
     if is_exact(a.dtype):
-        return jnp.floor_divide(a, _divisor(a, b))
-    quotient = jnp.floor_divide(a, b)
-    return jnp.where(b == 0, a / b, jnp.where(quotient == 0, jnp.copysign(quotient, a / b), quotient))
+        return quotient
+    return jnp.where(b == 0, a / b, jnp.where(quotient == 0, copysign(quotient, a / b), quotient))
 
 
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode, promote=Promotion.OPMATH)
 def rounded_divide(a: Array, b: Array, *, rounding_mode: str | None, out: Template) -> Array:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    quotient = lax.div(*jnp.broadcast_arrays(a, _divisor(a, b)))
-    return quotient if rounding_mode is None or is_exact(a.dtype) else jnp.trunc(quotient.astype(out.dtype))
+    if is_exact(a.dtype):
+        return lax.div(*jnp.broadcast_arrays(a, _divisor(a, b)))
+    return divide(a, b) if rounding_mode is None else jnp.trunc(divide(a, b).astype(out.dtype))
 
 
 _EXACT_POWERS = {

@@ -9,6 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, widen
+from torch_tpu.lowering.ops.arithmetic import divide
 from torch_tpu.lowering.registry import Promotion, Scalar, aten, rule, rules
 
 
@@ -19,6 +20,18 @@ def _logarithm(base: int) -> Callable[[Array], Array]:
         return y if is_complex(x.dtype) else jnp.where(jnp.power(base, jnp.round(y)) == x, jnp.round(y), y)
 
     return logarithm
+
+
+def _hyperbolic(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    def hyperbolic(x: Array) -> Array:
+        y = function(x)
+        if is_complex(x.dtype):
+            return y
+        # XLA's exp(x - log 2) loses digits in the subtraction.
+        root = lax.exp(jnp.abs(x) / 2)
+        return jnp.where(jnp.abs(x) > 20, jnp.where(y < 0, -0.5, 0.5) * root * root, y)
+
+    return hyperbolic
 
 
 def logaddexp(a: Array, b: Array) -> Array:
@@ -37,8 +50,8 @@ rules(
         aten.acos: lax.acos,
         aten.atan: lax.atan,
         aten.atan2: jnp.arctan2,
-        aten.sinh: lax.sinh,
-        aten.cosh: lax.cosh,
+        aten.sinh: _hyperbolic(lax.sinh),
+        aten.cosh: _hyperbolic(lax.cosh),
         aten.tanh: lax.tanh,
         aten.asinh: lax.asinh,
         aten.acosh: lax.acosh,
@@ -65,15 +78,7 @@ rules(
     },
     promote=Promotion.OPMATH,
 )
-rules(
-    {
-        aten.isnan: jnp.isnan,
-        aten.isinf: jnp.isinf,
-        aten.isneginf: jnp.isneginf,
-        aten.isposinf: jnp.isposinf,
-        aten.signbit: jnp.signbit,
-    }
-)
+rules({aten.isnan: jnp.isnan, aten.isinf: jnp.isinf, aten.isneginf: jnp.isneginf, aten.isposinf: jnp.isposinf})
 
 
 @rule(aten.sign, aten.sgn)
@@ -99,9 +104,10 @@ def round_to_decimals(x: Array, *, decimals: int) -> Array:
     if decimals == 0:
         return round_half_to_even(x)
     x = widen(x)
-    # XLA would divide by a constant by multiplying with its rounded reciprocal.
-    scale = lax.optimization_barrier(jnp.asarray(10.0 ** min(abs(decimals), 308), x.dtype))
-    return round_half_to_even(x * scale) / scale if decimals > 0 else round_half_to_even(x / scale) * scale
+    scale = jnp.asarray(10.0 ** min(abs(decimals), 308), x.dtype)
+    return (
+        divide(round_half_to_even(x * scale), scale) if decimals > 0 else round_half_to_even(divide(x, scale)) * scale
+    )
 
 
 @rule(aten.xlogy, promote=Promotion.OPMATH)

@@ -62,7 +62,8 @@ def evenly_spaced(start: Array, end: Array, count: int) -> Array:
     if count == 1:
         return start[None]
     position = jnp.arange(count, dtype=start.real.dtype)
-    step = (end - start) / lax.optimization_barrier(position[-1])  # XLA would multiply by a rounded reciprocal.
+    # XLA would multiply by a constant's rounded reciprocal.
+    step = (end - start) / jnp.where(jnp.isnan(start), start, count - 1)
     return jnp.where(position < count // 2, start + step * position, end - step * (count - 1 - position))
 
 

@@ -1,13 +1,16 @@
 """Reductions."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from torch_tpu.lowering.dtypes import convert, is_exact, widen
+from torch_tpu.lowering.ops.arithmetic import divide
 from torch_tpu.lowering.registry import Template, aten, decomposition, rule, rules
 
 Dims = int | Sequence[int] | None
@@ -25,6 +28,10 @@ def _accumulating(reduce: Callable[..., Array]) -> Callable[..., Array]:
         return reduce(x, axes_of(x, dim), dtype=x.dtype).reshape(out.shape)
 
     return reduction
+
+
+def _mean(x: Array, axes: Sequence[int], dtype: DTypeLike) -> Array:
+    return divide(x.sum(axes, dtype), math.prod(x.shape[axis] for axis in axes))
 
 
 def _selecting(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -59,7 +66,7 @@ rules(
     {
         aten.sum.dim_IntList: _accumulating(jnp.sum),
         aten.prod: _accumulating(jnp.prod),
-        aten.mean.dim: _accumulating(jnp.mean),
+        aten.mean.dim: _accumulating(_mean),
         (aten.amax, aten.max.default): _selecting(jnp.max),
         (aten.amin, aten.min.default): _selecting(jnp.min),
         aten.all: _truth(jnp.all),
