@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._dynamo.utils import counters
 from torch.utils import _pytree as pytree
 
 import torch_tpu  # noqa: F401
@@ -167,9 +168,11 @@ def _check_errors(name, check, limit):
 
 def _attempt(name, check, limit, fallback, verbose):
     try:
+        counters.clear()
         with mock.patch.dict(os.environ, TORCH_TPU_FALLBACK=fallback):
             count = (_check_errors if check == "errors" else _check_values)(name, check, limit)
-        return Outcome("pass", f"{count} samples") if count else Outcome("no samples")
+        note = ", with a graph break" if counters["graph_break"] or counters["unimplemented"] else ""
+        return Outcome("pass", f"{count} samples{note}") if count else Outcome("no samples")
     except Exception as error:
         if verbose:
             traceback.print_exc()

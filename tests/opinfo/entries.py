@@ -7,7 +7,8 @@ import torch
 from torch.testing._internal import common_methods_invocations
 from torch.utils import _pytree as pytree
 
-ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
+# The jiterator compiles CUDA source, and has nothing to run on the CPU.
+ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db if "jiterator" not in entry.name}
 
 # The checks seed for themselves, and Dynamo cannot trace this wrapper.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)

@@ -6,7 +6,9 @@ python -m tests.opinfo.sweep --checks float32,gradient --ops 'sort|topk' --sampl
 import argparse
 import collections
 import json
+import logging
 import multiprocessing
+import os
 import re
 import sys
 import time
@@ -24,6 +26,9 @@ _SECONDS_A_CHECK = 600
 def _work(jobs, connection, options):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch._logging.set_logs(dynamo=logging.ERROR)
+    # On the emulator, LLVM's optimizer would take most of the time. XLA's own passes still run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     for job in jobs:
         connection.send(run_check(*job, **options))
 
