@@ -30,22 +30,22 @@ def seed():
         lambda a: linalg.eig(a / 0),
     ],
 )
-def test_a_failure_raises_the_error_of_the_cpu_at_the_next_read(function):
+def test_a_failure_raises_the_error_of_the_cpu_by_the_next_read(function):
     with pytest.raises(RuntimeError) as expected:
         function(SINGULAR)
     a = SINGULAR.to("tpu")
-    result = function(a)
     with pytest.raises(expected.type):
-        result[0].cpu()
+        function(a)[0].cpu()
     assert_close(a + 1, SINGULAR + 1)
 
 
-def test_checking_for_failure_launches_nothing():
-    a = (SINGULAR + torch.eye(3)).to("tpu")
+def test_a_failed_factorization_raises_at_the_call_and_its_ex_form_does_not_wait():
+    a = SINGULAR.to("tpu")
+    with pytest.raises(torch.linalg.LinAlgError):
+        linalg.cholesky(a)
     with counting() as counts:
-        x = linalg.solve(linalg.inv(linalg.cholesky(a)), linalg.lstsq(a, a).solution)
-    assert counts["executions"] == 1
-    assert x.isfinite().cpu().all()
+        _, info = linalg.inv_ex(linalg.cholesky_ex(a + torch.eye(3).to("tpu")).L)
+    assert counts["executions"] == 1 and info.item() == 0
 
 
 def test_info_says_where_each_matrix_of_a_batch_failed():

@@ -1,6 +1,5 @@
 """A Llama's AdamW step in bfloat16, compiled for v6e."""
 
-import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -78,10 +77,8 @@ def jax_loss(p: jax_training.Tree, tokens: Array, targets: Array, cos: Array, si
     return jax_training.cross_entropy(norm(x, p["norm"]) @ p["head"], targets)
 
 
-def make_step(compiled: bool) -> Callable[[], Tensor]:
+def make_step() -> Callable[[], Tensor]:
     model = Llama().bfloat16()
-    if compiled:
-        model.compile(backend="tpu")
     tokens = [torch.zeros(BATCH, LENGTH, dtype=torch.int64) for _ in range(2)]
     return torch_step(model, *tokens, *(torch.ones(LENGTH, HEAD // 2, dtype=torch.bfloat16) for _ in range(2)))
 
@@ -99,8 +96,4 @@ def estimate_by_hand() -> v6e.Estimate:
 
 
 def rows() -> Iterator[Row]:
-    by_hand = estimate_by_hand()
-    for compiled, name in enumerate(("eager", "compiled")):
-        yield from v6e.compare(
-            f"a Llama step, {name}", v6e.estimate_torch(functools.partial(make_step, compiled)), by_hand
-        )
+    return v6e.compare("a Llama step", v6e.estimate_torch(make_step), estimate_by_hand())

@@ -25,10 +25,10 @@ class Stack(nn.Module):
 
 
 def make_step(checkpointed: bool, compiled: bool) -> Callable[[], Tensor]:
-    model = Stack([gpt.Block(512) for _ in range(16)], checkpointed).bfloat16()
+    model = Stack([gpt.Block(256) for _ in range(16)], checkpointed).bfloat16()
     if compiled:
         model.compile(backend="tpu")
-    return gpt.torch_step(model, torch.ones(16, 1024, 512, dtype=torch.bfloat16))
+    return gpt.torch_step(model, torch.ones(64, 256, 256, dtype=torch.bfloat16))
 
 
 def accumulation() -> Iterator[Row]:

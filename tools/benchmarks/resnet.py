@@ -79,10 +79,8 @@ def jax_step(state: Tree, rate: Array, images: Array, labels: Array) -> tuple[Tr
     return (jax.tree.map(lambda p, v: p - rate * v, parameters, velocities), velocities, statistics), loss
 
 
-def make_step(compiled: bool) -> Callable[[], Tensor]:
+def make_step() -> Callable[[], Tensor]:
     model = ResNet()
-    if compiled:
-        model.compile(backend="tpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     images, labels = torch.ones(BATCH, 3, SIDE, SIDE, dtype=torch.bfloat16), torch.zeros(BATCH, dtype=torch.int64)
 
@@ -112,7 +110,4 @@ def estimate_by_hand() -> v6e.Estimate:
 
 
 def rows() -> Iterator[Row]:
-    by_hand = estimate_by_hand()
-    for compiled, name in enumerate(("eager", "compiled")):
-        ours = v6e.estimate_torch(functools.partial(make_step, compiled))
-        yield from v6e.compare(f"a ResNet-50 step, {name}", ours, by_hand)
+    return v6e.compare("a ResNet-50 step", v6e.estimate_torch(make_step), estimate_by_hand())

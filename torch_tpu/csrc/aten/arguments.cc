@@ -1,5 +1,7 @@
 #include "torch_tpu/csrc/aten/arguments.h"
 
+#include <ATen/ops/_local_scalar_dense_native.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -119,8 +121,7 @@ void Arguments::AddTensor(const at::Tensor& tensor, int argument, int item) {
     return;
   }
   if (tensor.is_cpu()) {
-    const PlainDispatch plain;
-    AddNumber(tensor.item(), argument, item);
+    AddNumber(at::native::_local_scalar_dense_cpu(tensor), argument, item);
     return;
   }
   Contents contents = ReadContents(tensor);

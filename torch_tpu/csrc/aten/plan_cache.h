@@ -3,7 +3,8 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <memory>
-#include <mutex>
+
+#include "torch_tpu/csrc/graph/spin_lock.h"
 
 namespace torch_tpu {
 
@@ -31,7 +32,7 @@ class PlanCache {
 
  private:
   static constexpr size_t kCapacity = 1 << 14;
-  std::mutex mutex_;
+  SpinLock mutex_;
   ska::flat_hash_map<Key, std::shared_ptr<const Plan>, Bucket> plans_;
 };
 

@@ -29,11 +29,11 @@ struct CountedState : StorageState {
   CountedState* next = this;
 };
 auto* const ring = new CountedState;
-auto* const ring_mutex = new std::mutex;
+SpinLock ring_lock;
 
 // PyTorch's older format, which pickle uses too, reaches a storage by wrapping its address in a second one.
 StorageState* FindByAddress(const c10::Storage& storage) {
-  const std::lock_guard lock(*ring_mutex);
+  const std::lock_guard lock(ring_lock);
   for (CountedState* state = ring->next; state != ring; state = state->next) {
     if (state->address == reinterpret_cast<uintptr_t>(storage.data())) {
       return static_cast<size_t>(state->counted_bytes) == storage.nbytes() ? state : nullptr;
@@ -46,7 +46,7 @@ void Free(void* context) {
   if (InBadFork()) return;  // Another thread may have held a lock at the fork.
   const std::unique_ptr<CountedState> state(static_cast<CountedState*>(static_cast<StorageState*>(context)));
   {
-    const std::lock_guard lock(*ring_mutex);
+    const std::lock_guard lock(ring_lock);
     state->previous->next = state->next;
     state->next->previous = state->previous;
   }
@@ -70,7 +70,7 @@ c10::DataPtr Allocate(c10::DeviceIndex device, Contents contents) {
     if (now > usage[device].peak.load(std::memory_order_relaxed)) usage[device].peak = now;
   }
   {
-    const std::lock_guard lock(*ring_mutex);
+    const std::lock_guard lock(ring_lock);
     state->previous = ring;
     state->next = ring->next;
     ring->next = ring->next->previous = state;

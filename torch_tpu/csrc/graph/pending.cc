@@ -30,6 +30,7 @@ Pending& PendingOf(c10::DeviceIndex device) {
   return all->at(device);
 }
 
+SpinLock graph_lock;
 std::atomic<EagerMode> eager_mode = EagerMode::kFused;
 
 // Keeps launches in order. Its holder takes the GIL, so a thread never waits for it while holding the GIL.
@@ -62,6 +63,7 @@ std::vector<Nodes> TakeParts(Nodes& nodes, const std::vector<size_t>& ends) {
   std::vector<Nodes> parts;
   if (ends.size() == 1 && ends[0] == nodes.size()) {
     parts.push_back(std::exchange(nodes, {}));
+    nodes.reserve(parts[0].size());  // The next graph is most likely as long, and nodes are slow to move.
     return parts;
   }
   auto begin = nodes.begin();
@@ -124,12 +126,9 @@ std::vector<size_t> Everything(Pending& pending) {
 EagerMode GetEagerMode() { return eager_mode; }
 void SetEagerMode(EagerMode mode) { eager_mode = mode; }
 
-std::mutex& GraphLock() {
-  static auto* lock = new std::mutex;
-  return *lock;
-}
+SpinLock& GraphLock() { return graph_lock; }
 
-void Append(c10::DeviceIndex device, Node node) {
+void Append(c10::DeviceIndex device, Node&& node) {
   if (Capture* capture = Capture::Current()) {
     node.recomputed = capture->recomputing;
     capture->nodes.push_back(std::move(node));
@@ -145,14 +144,16 @@ void Append(c10::DeviceIndex device, Node node) {
 }
 
 void FinishOp(c10::DeviceIndex device) {
-  if (Capture::Current() != nullptr || LaunchLock::Held()) return;
   const Pending& pending = PendingOf(device);
   const EagerMode mode = eager_mode;
+  const bool may_wait =
+      mode == EagerMode::kFused && pending.pinned_bytes <= kMaxPinnedBytes && pending.size < kMaxPendingNodes;
+  if (may_wait || Capture::Current() != nullptr || LaunchLock::Held()) return;
   if (mode == EagerMode::kBlocking) {
     Synchronize(device);
   } else if (mode == EagerMode::kOpByOp || pending.pinned_bytes > kMaxPinnedBytes) {
     Flush(device);
-  } else if (pending.size >= kMaxPendingNodes) {
+  } else {
     Cut(device, LaunchLock(), [](Pending& now) {
       return now.nodes.size() >= kMaxPendingNodes ? CutsOfGrowingRun(now.nodes) : std::vector<size_t>{};
     });

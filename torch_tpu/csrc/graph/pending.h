@@ -1,8 +1,7 @@
 #pragma once
 
-#include <mutex>
-
 #include "torch_tpu/csrc/graph/runtime.h"
+#include "torch_tpu/csrc/graph/spin_lock.h"
 
 // Each device's pending graph, and when it is cut.
 namespace torch_tpu {
@@ -14,10 +13,10 @@ EagerMode GetEagerMode();
 void SetEagerMode(EagerMode mode);
 
 // Guards the pending graphs and which value each storage holds. Never take the GIL while holding it.
-std::mutex& GraphLock();
+SpinLock& GraphLock();
 
 // Appends to the thread's capture, or else to the pending graph. The caller holds the graph's lock.
-void Append(c10::DeviceIndex device, Node node);
+void Append(c10::DeviceIndex device, Node&& node);
 
 // Ends an op: launches what the eager mode, or the bounds on the pending graph, say must not wait.
 void FinishOp(c10::DeviceIndex device);

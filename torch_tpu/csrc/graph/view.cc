@@ -40,11 +40,17 @@ View::View(const at::TensorBase& tensor, TypePtr storage)
       periods(Periods(tensor, *this->storage)) {}
 
 void HashView(const at::TensorBase& tensor, const ArrayType& storage, Hash& hash) {
-  hash.Add(static_cast<uint64_t>(tensor.scalar_type()) << 2 | tensor.is_conj() << 1 | tensor.is_neg());
-  hash.AddAll(tensor.sizes());
-  hash.AddAll(tensor.strides());
-  hash.Add(storage.hash);
-  hash.AddAll(Periods(tensor, storage));
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  const bool covers = CoversStorage(tensor);
+  hash.Add(sizes.size() << 16 | static_cast<uint64_t>(tensor.scalar_type()) << 8 | covers << 2 | tensor.is_conj() << 1 |
+           tensor.is_neg());
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    hash.Add(static_cast<uint64_t>(sizes[d]));
+    hash.Add(static_cast<uint64_t>(strides[d]));
+  }
+  hash.Add(storage.hash.low);
+  if (!covers) hash.AddAll(Periods(tensor, storage));
 }
 
 TypePtr DenseType(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides) {

@@ -20,17 +20,20 @@ def _einsum(spec: str, a: Array, b: Array, precision: lax.Precision) -> Array:
 
 
 def _grouped(x: Array, key: Array) -> Array:
-    """Folds the query heads that share a key head into the sequence axis: [batch, key heads, rows, width]."""
-    return x.reshape(*key.shape[:2], -1, x.shape[-1])
+    """Splits the heads, as [batch, key heads, query heads that share one, ...]. A single head stands for all."""
+    heads = min(key.shape[1], x.shape[1])
+    return x.reshape(x.shape[0], heads, x.shape[1] // heads, *x.shape[2:])
 
 
 def _scores(
     query: Array, key: Array, bias: Array | None, is_causal: bool, scale: float, precision: lax.Precision
 ) -> Array:
-    scores = _einsum("bhqd,bhkd->bhqk", _grouped(query, key), key, precision).reshape(*query.shape[:3], -1) * scale
+    scores = _einsum("bhgqd,bhkd->bhgqk", _grouped(query, key), key, precision) * scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
-    return scores if bias is None else scores + bias.astype(scores.dtype)
+        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+    if bias is not None:
+        scores += _grouped(lax.broadcast_to_rank(bias, 4), key).astype(scores.dtype)
+    return scores
 
 
 def _dropout(x: Array, p: float, rng: Array | None) -> Array:
@@ -84,11 +87,11 @@ def attention(
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
     total = jnp.where(total == 0, 1, total)
-    out = _einsum("bhqk,bhkd->bhqd", _grouped(_dropout(weights, dropout_p, rng), key), value, precision)
-    out = out.reshape(*query.shape[:3], -1) / total
+    out = _einsum("bhgqk,bhkd->bhgqd", _dropout(weights, dropout_p, rng), value, precision) / total
+    out, log_sum = out.reshape(*query.shape[:3], -1), (peak + jnp.log(total)).reshape(query.shape[:3])
     # The backward pass gets the random key's two words in place of a seed and an offset.
     high, low = (0, 0) if rng is None else jax.random.key_data(rng)
-    return out, (peak + jnp.log(total))[..., 0], None, None, None, None, high, low, None
+    return out, log_sum, None, None, None, None, high, low, None
 
 
 def _backward_meta(grad: torch.Tensor, *arguments: Any, **_: Any) -> Any:
@@ -120,12 +123,10 @@ def attention_backward(
     scale = _scale(query, scale)
     words = jnp.stack([high, low]).astype(jnp.uint32)
     rng = jax.random.wrap_key_data(words, impl="threefry2x32") if dropout_p > 0 else None
-    weights = jnp.exp(_scores(query, key, bias, is_causal, scale, precision) - log_sum[..., None])
-    grad_value = _einsum(
-        "bhqk,bhqd->bhkd", _grouped(_dropout(weights, dropout_p, rng), key), _grouped(grad, key), precision
-    )
-    grad_weights = _einsum("bhqd,bhkd->bhqk", _grouped(grad, key), value, precision).reshape(weights.shape)
-    mean = (widen(grad) * widen(output)).sum(-1, keepdims=True)
-    grad_scores = _grouped(weights * (_dropout(grad_weights, dropout_p, rng) - mean) * scale, key)
-    grad_query = _einsum("bhqk,bhkd->bhqd", grad_scores, key, precision).reshape(query.shape)
-    return grad_query, _einsum("bhqk,bhqd->bhkd", grad_scores, _grouped(query, key), precision), grad_value, None
+    grad, output, log_sum = (_grouped(x, key) for x in (grad, output, log_sum[..., None]))
+    weights = jnp.exp(_scores(query, key, bias, is_causal, scale, precision) - log_sum)
+    grad_value = _einsum("bhgqk,bhgqd->bhkd", _dropout(weights, dropout_p, rng), grad, precision)
+    grad_weights = _dropout(_einsum("bhgqd,bhkd->bhgqk", grad, value, precision), dropout_p, rng)
+    grad_scores = weights * (grad_weights - (widen(grad) * widen(output)).sum(-1, keepdims=True)) * scale
+    grad_query = _einsum("bhgqk,bhkd->bhgqd", grad_scores, key, precision).reshape(query.shape)
+    return grad_query, _einsum("bhgqk,bhgqd->bhkd", grad_scores, _grouped(query, key), precision), grad_value, None

@@ -1,12 +1,13 @@
-"""The errors that a factorization reports through `info`. They are raised at the next host read."""
+"""The errors that a factorization reports through `info`."""
 
 from typing import Any
 
 import torch
 from jax import Array
 
+from torch_tpu import _C
 from torch_tpu.lowering.context import fail_if
-from torch_tpu.lowering.registry import aten, rule
+from torch_tpu.lowering.registry import aten, define, kernel, rule
 
 _REASONS = {
     "solve": "The solver failed because the input matrix is singular.",
@@ -29,6 +30,20 @@ def _returns_nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-@rule(aten._linalg_check_errors, meta=_returns_nothing, has_effect=True)
-def check_errors(info: Array, name: str, *, is_matrix: bool) -> None:
+_CHECK_INFO = define("check_info(Tensor info, str name) -> ()")
+
+
+@rule(_CHECK_INFO, meta=_returns_nothing, has_effect=True)
+def check_info(info: Array, name: str) -> None:
     fail_as(name, info != 0)
+
+
+@kernel(aten._linalg_check_errors)
+def check_errors(info: torch.Tensor, name: str, *, is_matrix: bool) -> None:
+    """Waits, as CUDA does: the factors do not depend on `info`, so a later error would leave them to be read.
+
+    In a recorded body there is no need, because a failed check spoils all of its outputs.
+    """
+    _CHECK_INFO(info, name)
+    if not _C.is_capturing():
+        torch.accelerator.synchronize(info.device)
