@@ -32,7 +32,10 @@ TOLERANCES = {
         Tolerance("gradient", "It exponentiates log-probabilities near -150, whose last place is 1.5e-5.", atol=1e-4)
     ],
     "nn.functional.grid_sample": [_GRID, _WEIGHTS],
-    "nn.functional.instance_norm": [_STATISTICS],
+    "nn.functional.instance_norm": [
+        _STATISTICS,
+        Tolerance("bfloat16", "ATen rounds each instance's running variance before it averages them.", atol=1e-2),
+    ],
     "nn.functional.interpolate.area": [_PARTIAL_SUMS],
     "nn.functional.interpolate.bicubic": [_WEIGHTS],
     "nn.functional.interpolate.linear": [_WEIGHTS],
