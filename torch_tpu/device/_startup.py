@@ -73,10 +73,11 @@ def choose(index: int) -> None:
     """The user sets the device. A spawned worker does so before it joins a group, and so says which chip is its own."""
     global _chosen
     _notice_launcher()
-    _chosen = index
     is_worker = multiprocessing.parent_process() is not None
     if is_worker and _backend is None and _owned is None and not chips():
         _C.set_devices(max(index + 1, _C.device_count()), -1)
+    if index in usable_devices():
+        _chosen = index
 
 
 def take_one_chip(local_rank: int, local_size: int) -> None:

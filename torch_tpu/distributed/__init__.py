@@ -19,6 +19,7 @@ def _count_block(change: int) -> None:
     with _order.lock:
         outermost = 0 in (_order.fusing, _order.fusing + change)
         _order.fusing += change
+        _C.set_parameter_cuts(not _order.fusing)
         # What lies outside the block may differ from rank to rank, so it shares no program with what is inside.
         if outermost and _order.is_started:
             _C.flush(_C.current_device())

@@ -70,8 +70,8 @@ def configure_from_launcher() -> None:
     rank = int(os.environ.get("RANK", launch.local_rank))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", min(size, len(_startup.chips()))))
     named = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
-    if size == local_size:
-        hosts, host = [LOOPBACK], 0
+    if size == local_size or os.environ.get("TPU_PROCESS_ADDRESSES"):  # No other host's name is needed.
+        hosts, host = [LOOPBACK] * (size // local_size), rank // local_size
     elif len(named) * local_size == size and "TPU_WORKER_ID" in os.environ:
         hosts, host = named, int(os.environ["TPU_WORKER_ID"])
     else:

@@ -46,7 +46,7 @@ class World:
         self._directory = Directory(store, index, members, timeout) if len(ranks) > 1 else None
         if self._directory:
             self._join(self._directory, socket.gethostbyname(members[index].address), timeout)
-        self.watchdog.failure = ""
+        self.watchdog.reset()
         self.transfers = Transfers(self._directory, self.watchdog, rank, self.ranks)
         order.start(timeout, self.transfers.settle)
         self._connect(self.ranks, timeout)
@@ -56,7 +56,7 @@ class World:
         for device in _startup.usable_devices():
             _C.synchronize(device)
         backend.executor.families.clear()  # On the emulator, they belong to a client that is about to be replaced.
-        own = backend.client.join(directory.client, self.ranks.index(self.rank), len(self.ranks), address)
+        own = backend.client.join(directory.client, self.ranks.index(self.rank), len(self.ranks), address, timeout)
         directory.set(f"device/{self.rank}", own)
         backend.client.peers = {rank: directory.get(f"device/{rank}", timeout) for rank in self.ranks}
 

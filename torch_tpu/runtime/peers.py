@@ -93,6 +93,9 @@ class Watchdog:
         self.failure = ""  # Why this process can take part in no more collectives.
         self._stalled: Any = None  # The status of a program that timed out. Later ones queue behind it.
 
+    def reset(self) -> None:
+        self.failure, self._stalled = "", None
+
     def check(self) -> None:
         if self._stalled is not None:
             if not _has_finished(self._stalled):

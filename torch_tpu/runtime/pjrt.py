@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import math
 import os
 import warnings
 import weakref
@@ -69,7 +70,7 @@ class Client:
         """A process that has one chip calls it by its local rank."""
         return self._devices[index if len(self._devices) > 1 else 0]
 
-    def join(self, coordinator: Any, node: int, nodes: int, address: str) -> int:
+    def join(self, coordinator: Any, node: int, nodes: int, address: str, timeout: float) -> int:
         """Becomes one of the `nodes` processes of a coordination service, and returns the id of its device."""
         if self.target.platform == "cpu":
             self._replace_emulator(
@@ -79,6 +80,8 @@ class Client:
                     num_nodes=nodes,
                     collectives=_jax.make_gloo_tcp_collectives(coordinator, hostname=address),
                     num_devices=1,
+                    get_local_topology_timeout_minutes=math.ceil(timeout / 60),
+                    get_global_topology_timeout_minutes=math.ceil(timeout / 60),
                 )
             )
         elif self.target.platform != "tpu":
@@ -94,26 +97,30 @@ class Client:
     def _replace_emulator(self, client: Any) -> None:
         """A client's peers are fixed when it is made, so the buffers that exist move to the new one."""
         owners = {id(new): old for old, new in self._moved.items()}
-        buffers = self._client.live_arrays()
+        buffers, replaced = self._client.live_arrays(), []
         # A client that is dropped waits for its threads, and one may be stuck in a collective.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
         self._client, self._devices = client, client.local_devices()
         for buffer in buffers:
             with contextlib.suppress(RuntimeError):  # It holds the error of a program that failed.
+                if not buffer.is_ready():  # Or is lost with one that timed out: all others have finished.
+                    continue
                 moved = self.upload(0, self.download(buffer))
                 if id(buffer) not in owners:
                     weakref.finalize(buffer, self._moved.pop, id(buffer), None).atexit = False
                 self._moved[owners.get(id(buffer), id(buffer))] = moved
-        for buffer in buffers:  # Only now, as several may share their memory.
+                replaced.append(buffer)
+        for buffer in replaced:  # Only now, as several may share their memory.
             buffer.delete()
 
-    def _replicas(self, device: int, ranks: Sequence[int]) -> list[Any]:
-        if not ranks:
-            return [self.device(device)]
+    def devices_of(self, ranks: Sequence[int]) -> list[Any]:
         if unknown := sorted(set(ranks) - set(self.peers)):
             raise ValueError(f"its groups are not axes of one mesh: that mesh would need the ranks {unknown}.")
         by_id = {chip.id: chip for chip in self._client.devices()}
         return [by_id[self.peers[rank]] for rank in ranks]
+
+    def _replicas(self, device: int, ranks: Sequence[int]) -> list[Any]:
+        return self.devices_of(ranks) if ranks else [self.device(device)]
 
     def runner(self, executable: Executable, ranks: tuple[int, ...]) -> Callable[[list[Buffer]], Any]:
         """The function that launches the program once."""

@@ -5,6 +5,7 @@
 
 #include "torch_tpu/csrc/aten/arguments.h"
 #include "torch_tpu/csrc/aten/copy.h"
+#include "torch_tpu/csrc/aten/parameter_cuts.h"
 #include "torch_tpu/csrc/aten/plan_cache.h"
 #include "torch_tpu/csrc/aten/tensors.h"
 #include "torch_tpu/csrc/device/generator.h"
@@ -76,7 +77,7 @@ void CutBeforeForward(const at::Tensor& input) {
     return value && value->state() == Value::State::kPending;
   };
   // A parameter is pending when it was just initialised, or just updated by hand.
-  if (base.is_leaf() && is_pending()) {
+  if (cuts_at_pending_parameters && base.is_leaf() && is_pending()) {
     Flush(input.device().index());
   } else {
     NoteForward(input.device().index());

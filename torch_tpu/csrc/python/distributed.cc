@@ -3,6 +3,7 @@
 
 #include <pybind11/chrono.h>
 
+#include "torch_tpu/csrc/aten/parameter_cuts.h"
 #include "torch_tpu/csrc/distributed/backend.h"
 
 namespace torch_tpu {
@@ -61,6 +62,7 @@ void BindDistributed(py::module_& module) {
       .def_readonly("input_splits", &Request::input_splits)
       .def_property_readonly("timeout", [](const Request& request) { return Seconds(request.timeout); });
 
+  module.def("set_parameter_cuts", [](bool enabled) { cuts_at_pending_parameters = enabled; });
   module.def("make_backend", [](int rank, int size, std::chrono::milliseconds timeout, py::object run) {
     return MakeBackend(rank, size, timeout, std::make_unique<PythonCommunicator>(std::move(run)));
   });
