@@ -34,19 +34,22 @@ def make_mesh(parallelism: str) -> DeviceMesh:
 
 
 def _split_layers(model: Transformer, mesh: DeviceMesh) -> None:
-    """Between the matrix products, each rank holds a part of the sequence."""
+    """Between the matrix products, each rank holds a part of the sequence.
+
+    It stays a DTensor: torch.compile loses the gradient of a plain input whose collective has not been waited for.
+    """
     sequence = Shard(1)
     plan = {
-        "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=sequence),
+        "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=sequence, use_local_output=False),
         "blocks.*.attention_norm": SequenceParallel(),
         "blocks.*.attention": PrepareModuleInput(input_layouts=sequence, desired_input_layouts=Replicate()),
         "blocks.*.attention.query": ColwiseParallel(),
         "blocks.*.attention.key": ColwiseParallel(),
         "blocks.*.attention.value": ColwiseParallel(),
-        "blocks.*.attention.output": RowwiseParallel(output_layouts=sequence),
+        "blocks.*.attention.output": RowwiseParallel(output_layouts=sequence, use_local_output=False),
         "blocks.*.mlp_norm": SequenceParallel(),
         "blocks.*.up": ColwiseParallel(input_layouts=sequence),
-        "blocks.*.down": RowwiseParallel(output_layouts=sequence),
+        "blocks.*.down": RowwiseParallel(output_layouts=sequence, use_local_output=False),
         "norm": SequenceParallel(),
         "head": ColwiseParallel(input_layouts=sequence, use_local_output=False),
     }

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 BOTH_BACKENDS = "cpu:gloo,tpu:tpu_dist"
+# Every rank compiles every program, and the programs are too small to gain from XLA:CPU's optimizations.
+QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 # Importing these takes most of the time that a rank needs to start, so it is done once, before the ranks are forked.
 _context = multiprocessing.get_context("forkserver")
@@ -52,7 +54,7 @@ class Ranks:
         self.processes, self._connections = [], []
         for rank in range(size):
             environment = {"RANK": rank, "WORLD_SIZE": size, "RANKS_FOLDER": self._folder.name, **variables}
-            environment |= {"GLOO_SOCKET_IFNAME": "lo", "TORCH_TPU_CPU_DEVICES": 1}
+            environment |= {"GLOO_SOCKET_IFNAME": "lo", "TORCH_TPU_CPU_DEVICES": 1, "XLA_FLAGS": QUICK_COMPILES}
             environment |= {"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size} if launched else {}
             environment |= first or {} if rank == 0 else {}
             ours, theirs = _context.Pipe()
