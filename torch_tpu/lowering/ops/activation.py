@@ -43,7 +43,7 @@ def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return jax.nn.log_softmax(jnp.atleast_1d(widen(x)), dim).reshape(x.shape)
 
 
-@rule(aten.silu, promote=Promotion.OPMATH, check=lambda x: x.is_complex() or _check_floating(x))
+@rule(aten.silu, promote=Promotion.OPMATH, check=lambda x: None if x.is_complex() else _check_floating(x))
 def silu(x: Array) -> Array:
     return x * jax.nn.sigmoid(x)
 

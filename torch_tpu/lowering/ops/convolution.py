@@ -57,7 +57,7 @@ def _by_products(
 
     # Unrolled, a 3 x 3 x 3 kernel takes minutes to compile.
     start = jnp.zeros((len(x), groups, len(weight) // groups, math.prod(size)), x.dtype)
-    return lax.scan(add_position, start, (places, factors))[0].reshape(len(x), -1, *size)
+    return lax.scan(add_position, start, (jnp.asarray(places), factors))[0].reshape(len(x), -1, *size)
 
 
 def _convolve(x: Array, weight: Array, geometry: _Geometry, precision: lax.Precision, dtype: Any = None) -> Array:

@@ -17,7 +17,8 @@ _MAX_SEPARATE_TAPS = 4
 
 def _runs(places: Table) -> list[tuple[int, int, int]] | None:
     """Splits the places into a few evenly spaced runs, each as (first, step, count)."""
-    runs, start = [], 0
+    runs: list[tuple[int, int, int]] = []
+    start = 0
     while start < len(places):
         if len(runs) == _MAX_RUNS:
             return None
