@@ -24,15 +24,18 @@ def train(entry, options, device):
     shapes = [(3, 4), (5, 2) if entry.optim_cls is torch.optim.Muon else (5,)]  # Muon takes only matrices.
     parameters = [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in shapes]
     optimizer = entry.optim_cls(parameters, **copy.deepcopy(options))
-    for _ in range(STEPS):
-        goals = [torch.randn(shape, generator=generator).to(device) for shape in shapes]
+    goals = []
 
-        def closure(goals=goals):
-            optimizer.zero_grad()
-            loss = sum((x - goal).square().sum() for x, goal in zip(parameters, goals, strict=True))
-            loss.backward()
-            return loss
+    def closure():
+        optimizer.zero_grad()
+        loss = sum((x - goal).square().sum() for x, goal in zip(parameters, goals, strict=True))
+        loss.backward()
+        return loss
 
+    for step in range(STEPS):
+        # L-BFGS estimates the curvature from one step to the next, so its loss must stay the same function.
+        if step == 0 or not entry.step_requires_closure:
+            goals[:] = [torch.randn(shape, generator=generator).to(device) for shape in shapes]
         optimizer.step(closure)
     # A line search's history is a record of roundings once it has converged.
     return parameters, {} if entry.step_requires_closure else optimizer.state_dict()["state"]
