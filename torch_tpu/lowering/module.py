@@ -18,6 +18,8 @@ from torch_tpu.lowering.ir import Graph, Node
 from torch_tpu.lowering.replicas import Ranks, Replicas
 from torch_tpu.lowering.storage import Storage
 
+_MOVES = {"complex", "real", "imag", "constant", "reshape", "transpose", "slice", "broadcast_in_dim", "concatenate"}
+
 
 class Variant(NamedTuple):
     """The choices that make a graph into a program."""
@@ -80,10 +82,10 @@ def _alias(module: ir.Module, donations: Sequence[tuple[int, int]]) -> None:
         )
 
 
-def _refuse_fatal_forms(module: ir.Module) -> None:
-    """The TPU compiler ends the process on these, where it would raise for any other form that it lacks."""
-    if re.search(r"stablehlo\.(compare .*complex<f64>|convert .*-> tensor<[\dx]*complex<f64>)", str(module)):
-        raise NotImplementedError("the TPU compiler can neither convert to complex128 nor compare it. Use complex64.")
+def _refuse_complex128(module: ir.Module) -> None:
+    """For many ops on this dtype the TPU compiler ends the process, where it would raise for anything else it lacks."""
+    if set(re.findall(r"(?:stablehlo|chlo)\.(\w+).*complex<f64>", str(module))) - _MOVES:
+        raise NotImplementedError("a TPU cannot compute in complex128. Use complex64, or move the tensor to the CPU.")
 
 
 def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
@@ -121,7 +123,7 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
             module: Any = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
     replicas.annotate(module)
     if target.platform == "tpu":
-        _refuse_fatal_forms(module)
+        _refuse_complex128(module)
     if variant.donations:
         _alias(module, variant.donations)
     return Lowered(module, float_dtypes, checks, sources, replicas.ranks)

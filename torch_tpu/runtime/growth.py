@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch_tpu.lowering.ir import Signature
 _MIN_NODES = 64  # A smaller graph compiles about as fast as its parts would.
 _MAX_CHANGING_SHARE = 0.4
 _MIN_STEADY_RUN = 12  # A shorter run of unchanged nodes is not worth a launch of its own.
+_LARGE_BYTES = 1 << 20
 _VISITS_TO_COMPILE_WHOLE = 3
 
 
@@ -21,6 +23,21 @@ class _History:
     changing: np.ndarray
     changes: int = 0
     recent: collections.deque[bytes] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=8))
+
+
+def _edges(changing: np.ndarray, signatures: Sequence[Signature]) -> list[int]:
+    """The ends of the steady runs that are worth a launch: those that layers share, and those on large tensors."""
+    bounds = [-1, *np.flatnonzero(changing).tolist(), len(changing)]
+    runs = [range(a + 1, b) for a, b in itertools.pairwise(bounds) if b - a > _MIN_STEADY_RUN]
+    contents = [tuple(signatures[i].digest for i in run) for run in runs]
+    repeats = collections.Counter(contents)
+
+    def is_large(run: range) -> bool:
+        sizes = (view.storage_nbytes for i in run for view in signatures[i].operands)
+        return len(run) >= _MIN_NODES or any(size >= _LARGE_BYTES for size in sizes)
+
+    kept = [run for run, content in zip(runs, contents, strict=True) if repeats[content] > 1 or is_large(run)]
+    return [edge for run in kept for edge in (run.start, run.stop) if 0 < edge < len(changing)]
 
 
 class Growth:
@@ -46,7 +63,4 @@ class Growth:
         if history.changes < 2 or history.recent.count(shapes) >= _VISITS_TO_COMPILE_WHOLE:
             return []
 
-        nodes = np.flatnonzero(history.changing)
-        gaps = np.flatnonzero(np.diff(nodes) > _MIN_STEADY_RUN)
-        edges = [nodes[0], *(nodes[gaps] + 1), *nodes[gaps + 1], nodes[-1] + 1]
-        return sorted(int(edge) for edge in edges if _MIN_STEADY_RUN <= edge <= len(digests) - _MIN_STEADY_RUN)
+        return _edges(history.changing, signatures)
