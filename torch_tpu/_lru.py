@@ -40,3 +40,6 @@ class Lru(Generic[Key, Value]):
 
     def items(self) -> list[tuple[Key, Value]]:
         return list(self._entries.items())
+
+    def clear(self) -> None:
+        self._entries.clear()
