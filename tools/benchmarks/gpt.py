@@ -100,7 +100,7 @@ def rows() -> Iterator[Row]:
     model = fresh_model().to("tpu")
     model.compile(backend="tpu")
     compiled, cpu = torch_step(model, *inputs), torch_step(fresh_model(), *batch())
-    steps = {"eager": eager, "compiled": compiled, "jax": by_hand, "cpu": cpu}
+    steps: dict[str, Callable[[], Tensor | Array]] = {"eager": eager, "compiled": compiled, "jax": by_hand, "cpu": cpu}
 
     def several(step: Callable[[], Tensor | Array]) -> Callable[[], float]:
         return lambda: [step() for _ in range(STEPS)][-1].item()

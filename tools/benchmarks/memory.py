@@ -55,7 +55,7 @@ def accumulation() -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    for compiled, name in enumerate(("eager", "compiled")):
+    for compiled, name in ((False, "eager"), (True, "compiled")):
         plain, saved = (
             v6e.estimate_torch(functools.partial(make_step, checkpointed, compiled)).temporary_bytes / v6e.GIGA
             for checkpointed in (False, True)

@@ -33,7 +33,7 @@ def by_device(module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = 
 class _Interface(device_interface.DeviceInterface):
     """What Dynamo knows of a device. Its own entry for "tpu" describes another backend."""
 
-    device = device.device  # type: ignore[assignment]
+    device = device.device
     Event = torch.tpu.Event  # type: ignore[attr-defined]
     Stream = torch.tpu.Stream  # type: ignore[attr-defined]
 

@@ -1,7 +1,7 @@
 """Prepares one of AOTAutograd's graphs to be run on placeholders."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ def addresses_storage(module: fx.GraphModule) -> bool:
     return any(node.target in _STORAGE_OPS for node in _all_nodes(module))
 
 
-def _in_order(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def _in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     if x.permute(order).is_contiguous():
         return x
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
@@ -110,7 +110,8 @@ def mark_recomputation(graph: fx.Graph) -> None:
 
 def _lift_constants(module: fx.GraphModule) -> list[torch.Tensor]:
     """Makes the graph's tensors on the device into its last inputs, as tensor data is never compiled in."""
-    graph, constants = module.graph, []
+    graph = module.graph
+    constants: list[torch.Tensor] = []
     for node in graph.find_nodes(op="get_attr"):
         value = operator.attrgetter(node.target)(module)
         if isinstance(value, torch.Tensor) and value.device.type == "tpu":

@@ -80,7 +80,12 @@ class Loop:
 
         step_checks = _checks(self.step, inputs)
         (more,), flags = _apart(self.condition, inputs)
-        start = list(inputs.operands[:count]), jnp.int64(0), more.reshape(()), jnp.pad(flags, (0, len(step_checks)))
+        start: Any = (
+            list(inputs.operands[:count]),
+            jnp.int64(0),
+            more.reshape(()),
+            jnp.pad(flags, (0, len(step_checks))),
+        )
         carried, _, _, flags = lax.while_loop(lambda state: state[2] & ~state[3].any(), advance, start)
         _report(_checks(self.condition, inputs) + step_checks, flags)
         return carried

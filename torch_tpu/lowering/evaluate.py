@@ -28,6 +28,8 @@ def _conform(value: Any, view: View) -> Array:
 class _Function:
     """A signature as a JAX function, so that all its nodes share one trace."""
 
+    checks: list[context.Check]  # Known once it has been called.
+
     def __init__(self, signature: Signature, target: context.Target) -> None:
         def function(inputs: Inputs) -> tuple[list[Array], list[Array]]:
             assert signature.compute is not None
@@ -38,7 +40,6 @@ class _Function:
             return results, trace.flags
 
         function.__name__ = signature.name.replace("::", ".")  # Profiles name XLA's ops after this.
-        self.checks: list[context.Check] = []
         self.call = jax.jit(function)
 
 

@@ -51,7 +51,7 @@ class Call:
         self.tensors: list[torch.Tensor] = []
         self.owners: list[int] = []  # The argument that each operand is in.
         self.counts = {"operand": 0, "int": 0, "float": 0}
-        self.static = [
+        self.static: list[Any] = [
             None if isinstance(value, torch.device | torch.Generator) else list(value) if type(value) is list else value
             for value in self.arguments
         ]

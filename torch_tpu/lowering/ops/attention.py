@@ -30,7 +30,7 @@ def _scores(
 ) -> Array:
     scores = _einsum("bhgqd,bhkd->bhgqk", _grouped(query, key), key, precision) * scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[2], key.shape[2], dtype=bool), scores, -jnp.inf)
     if bias is not None:
         scores += _grouped(lax.broadcast_to_rank(bias, 4), key).astype(scores.dtype)
     return scores
@@ -55,7 +55,7 @@ def _attention_meta(
     if not 0 <= rest[0] <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {rest[0]}")
     # The result is laid out like the query, so that merging its heads afterwards is a view.
-    order = sorted(range(3), key=lambda d: -query.stride(d)) + [3]
+    order = sorted(range(3), key=query.stride().__getitem__, reverse=True) + [3]
     out = torch.empty_permuted((*query.shape[:3], value.shape[3]), order, dtype=query.dtype, device="meta")
     log_sum = torch.empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32), device="meta")
     word = torch.empty((), dtype=torch.int64, device="meta")
