@@ -12,6 +12,9 @@ if not find_chips():
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", "")
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
+if "TORCH_TPU_VERIFY_TARGET" not in os.environ:
+    # LLVM's passes are most of a small test's time. The tests of whole models turn them back on.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 pytest.register_assert_rewrite("tests.support")
 
