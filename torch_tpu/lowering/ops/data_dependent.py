@@ -116,7 +116,7 @@ _GROUP_ROWS = define("group_rows(Tensor rows, bool sort) -> (Tensor, Tensor, Ten
 
 
 def _group_rows_meta(rows: torch.Tensor, sort: bool) -> list[torch.Tensor]:
-    shapes = [len(rows)], [len(rows)], []
+    shapes = (len(rows),), (len(rows),), ()
     numbers = [torch.empty(shape, dtype=torch.int64, device="meta") for shape in shapes]
     return [torch.empty(rows.shape, dtype=rows.dtype, device="meta"), *numbers]
 
