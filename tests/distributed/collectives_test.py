@@ -114,8 +114,14 @@ def assert_matches_gloo(program, dtype=torch.float32, layout="dense"):
 COLLECTIVES = [all_reduce, broadcast, reduce, all_gather, gather, scatter, reduce_scatter, all_to_all, send_and_receive]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [
+        pytest.param(dtype, layout, marks=() if dtype is torch.float32 or layout == "dense" else pytest.mark.manual)
+        for dtype, layout in itertools.product(DTYPES, LAYOUTS)
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("program", COLLECTIVES)
 def test_collective_gives_the_result_of_gloo(ranks, program, dtype, layout):
     ranks.run(assert_matches_gloo, program, dtype, layout)

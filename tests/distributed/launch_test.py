@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
-from tests.distributed.ranks import QUICK_COMPILES, Ranks, join
+from tests.distributed.ranks import BOTH_BACKENDS, QUICK_COMPILES, Ranks, join
 from tests.support.process import environment, run_script
 
 
@@ -41,6 +42,22 @@ def test_tensors_made_before_the_group_survive_it_and_its_successor(launched):
     with Ranks(2, launched=launched) as ranks:
         assert ranks.run(use_then_join) == [0, int(launched)]
         assert ranks.exit_codes() == [0, 0]
+
+
+def make_mesh_by_splitting(backend):
+    join(backend, device_id=torch.tpu.current_device())
+    mesh = init_device_mesh("tpu", (2, 1))
+    groups = [mesh.get_group(0), mesh.get_group(1), dist.new_group([1])]
+    tensors = [torch.ones(1, device="tpu") for _ in groups]
+    for tensor, group in zip(tensors, groups, strict=True):
+        dist.all_reduce(tensor, group=group)
+    return [tensor.item() for tensor in tensors]
+
+
+@pytest.mark.parametrize("backend", ["tpu_dist", BOTH_BACKENDS])
+def test_group_that_is_bound_to_its_device_can_be_split(backend):
+    with Ranks(2) as ranks:
+        assert ranks.run(make_mesh_by_splitting, backend) == [[2, 1, 1]] * 2
 
 
 def alone():

@@ -35,7 +35,7 @@ def _serve(connection, environment):
                 connection.send((None, traceback.format_exc()))
 
 
-def join(backend=BOTH_BACKENDS, timeout=120, store="store"):
+def join(backend=BOTH_BACKENDS, timeout=120, store="store", **options):
     """Runs in a rank."""
     dist.init_process_group(
         backend,
@@ -43,6 +43,7 @@ def join(backend=BOTH_BACKENDS, timeout=120, store="store"):
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=datetime.timedelta(seconds=timeout),
+        **options,
     )
 
 

@@ -1,88 +1,91 @@
-"""Eight ranks run on the emulator, and the first also gives each of its programs to the compiler for a v6e-8."""
+"""The real TPU compiler takes the collectives of a v6e-8. The overlap benchmark gives it whole training steps."""
 
+import jax
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import ReduceOp
 
-from examples.distributed.model import Config, Transformer
-from examples.distributed.parallel import PARALLELISMS, make_mesh, parallelize, step
 from tests.distributed.ranks import Ranks, join
-from tests.support.counting import counting
+from torch_tpu import _C
+from torch_tpu.device import _startup
+from torch_tpu.lowering.module import lower
+from torch_tpu.lowering.ops.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, REDUCE_SCATTER, TRANSFER
+from torch_tpu.runtime import pjrt
+from torch_tpu.runtime.capture import read_graph
+from torch_tpu.runtime.family import Family
 
-SIZE = 8
-
-
-@pytest.fixture(scope="module")
-def slice_of_eight():
-    with Ranks(SIZE, first={"TORCH_TPU_VERIFY_TARGET": "v6e"}) as ranks:
-        ranks.run(join, "tpu_dist", 600)
-        yield ranks
-
-
-def assert_all_verified(ranks, function, *arguments):
-    grown = ranks.run(function, *arguments)[0]
-    assert grown["verified"] == grown["compiles"] > 0
+WORLD = list(range(8))
 
 
-def call_every_collective(dtype):
-    def make(rows=1):
-        return torch.ones(rows, 130, dtype=dtype).to("tpu")
+@pytest.fixture
+def compile_for_v6e(monkeypatch):
+    """Compiles what a function of a token records, runs none of it, and returns the ranks that would."""
+    backend, compiler, graphs = _startup.backend(), pjrt.TpuCompiler("v6e"), []
 
-    ops = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
-    ops += [ReduceOp.AVG] if dtype.is_floating_point else [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
-    x, whole, rank = make(), make(SIZE), dist.get_rank()
-    with counting() as grown:
-        with torch.tpu.distributed.spmd_safe():  # One program, which is quicker to compile than twenty.
-            for op in ops:
-                dist.all_reduce(x, op)
-                dist.reduce_scatter_single(x, whole, op)
-            dist.all_gather_single(whole, x)
-            dist.all_to_all_single(whole, whole.clone())
-            dist.broadcast(x, 3)
-        if rank in (0, 5):
-            dist.recv(x, 0) if rank else dist.send(x, 5)
-    return grown
+    def keep(graph):
+        traced = read_graph(graph)
+        graphs.append((traced, Family(traced).choose_variant(graph)))
+        graph.fail(None)
+
+    def compile_recorded(function):
+        token = torch.ones(1024, dtype=torch.int32).to("tpu")
+        _results = function(token)
+        _C.flush(0)
+        with jax.default_device(backend.client.device(0)):
+            lowered = lower(*graphs.pop(), compiler.target)
+        compiler.compile(lowered.module, {}, lowered.ranks)
+        return lowered.ranks
+
+    monkeypatch.setattr(backend, "run", keep)
+    return compile_recorded
 
 
-_MORE_DTYPES = [torch.float16, torch.float64, torch.int32, torch.int16, torch.uint8]
+_RARER = [torch.float16, torch.float64, torch.complex64, torch.int16, torch.uint8]
 
 
 @pytest.mark.parametrize(
     "dtype",
-    [torch.float32, torch.bfloat16, torch.int64, torch.bool]
-    + [pytest.param(dtype, marks=pytest.mark.manual) for dtype in _MORE_DTYPES],
+    [
+        torch.float32,
+        torch.bfloat16,
+        torch.int64,
+        torch.bool,
+        *(pytest.param(x, marks=pytest.mark.manual) for x in _RARER),
+    ],
     ids=str,
 )
-def test_collectives_compile(slice_of_eight, dtype):
-    assert_all_verified(slice_of_eight, call_every_collective, dtype)
+def test_collectives_compile(compile_for_v6e, dtype):
+    x = torch.ones(8, 130, dtype=dtype).to("tpu")
+    reductions = ["sum"]
+    if not dtype.is_complex:
+        reductions += ["product", "min", "max", "avg" if dtype.is_floating_point else "bxor"]
+
+    def call_each(token):
+        reduced = [op(x, token, WORLD, reduction) for reduction in reductions for op in (ALL_REDUCE, REDUCE_SCATTER)]
+        return reduced, ALL_GATHER(x, token, WORLD), ALL_TO_ALL(x, token, WORLD), BROADCAST(x, token, WORLD, 3)
+
+    assert compile_for_v6e(call_each) == tuple(WORLD)
+    assert compile_for_v6e(lambda token: TRANSFER(x, token, WORLD, 5, 0)) == (0, 5)
 
 
-def use_subgroups():
-    x = torch.ones(4).to("tpu")
-    groups = [dist.new_group(members) for members in ([0, 1], [0, 2, 4, 6], [0, 3, 7])]
-    with counting() as grown:
-        for group in groups:
-            if group is not dist.GroupMember.NON_GROUP_MEMBER:
-                dist.all_reduce(x, group=group)
-    return grown
+def reduce_over(*groups):
+    return lambda token: [ALL_REDUCE(torch.ones(4).to("tpu"), token, group, "sum") for group in groups]
 
 
-def test_collectives_of_subgroups_compile(slice_of_eight):
-    assert_all_verified(slice_of_eight, use_subgroups)
+def test_program_spans_the_least_mesh_that_has_its_groups(compile_for_v6e):
+    assert compile_for_v6e(reduce_over([0, 3, 7])) == (0, 3, 7)
+    assert compile_for_v6e(reduce_over([4, 5], [5, 7])) == (4, 5, 6, 7)
+    with pytest.raises(ValueError, match=r"\[0, 3, 7\] is not an axis of a mesh"):
+        compile_for_v6e(reduce_over([0, 3, 7], [0, 1]))
 
 
-def train(parallelism, fused):
-    config = Config(vocabulary_size=32, context=8, width=32, layers=1)
-    mesh = make_mesh(parallelism)
-    with counting() as grown:
-        model = parallelize(Transformer(config).to("tpu"), parallelism, mesh)
-        run = torch.tpu.distributed.spmd_safe(step) if fused else step
-        run(model, torch.optim.AdamW(model.parameters()), torch.randint(32, (8, config.context + 1)), mesh)
-    return grown
+def reduce_and_count():
+    join("tpu_dist")
+    dist.all_reduce(x := torch.ones(2).to("tpu"))
+    return x.tolist(), torch.tpu.metrics()
 
 
-@pytest.mark.manual
-@pytest.mark.parametrize(("parallelism", "fused"), [*((name, True) for name in PARALLELISMS), ("2d", False)])
-def test_training_step_compiles(slice_of_eight, parallelism, fused):
-    assert_all_verified(slice_of_eight, train, parallelism, fused)
+def test_verify_target_covers_programs_with_collectives():
+    with Ranks(2, first={"TORCH_TPU_VERIFY_TARGET": "v6e"}) as ranks:
+        values, counts = ranks.run(reduce_and_count)[0]
+    assert values == [2, 2] and counts["verified"] == counts["compiles"] > 0

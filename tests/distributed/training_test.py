@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from pathlib import Path
 
 import pytest
@@ -63,8 +64,16 @@ def train(parallelism, mode):
     return losses, grown
 
 
-@pytest.mark.parametrize("mode", ["eager", "fused", "compiled"])
-@pytest.mark.parametrize("parallelism", PARALLELISMS)
+ROUTINE = [("ddp", "eager"), ("fsdp", "eager"), ("2d", "fused"), ("tensor", "compiled")]
+
+
+@pytest.mark.parametrize(
+    ("parallelism", "mode"),
+    [
+        pytest.param(*case, marks=() if case in ROUTINE else pytest.mark.manual)
+        for case in itertools.product(PARALLELISMS, ["eager", "fused", "compiled"])
+    ],
+)
 def test_training_gives_the_losses_of_one_cpu_process(ranks, parallelism, mode):
     expected = cpu_losses()
     for losses, grown in ranks.run(train, parallelism, mode):

@@ -25,7 +25,7 @@ def create_backend(options: Any) -> Any:
     if is_default or _world is None or not _world.is_open:
         _world = World(options.store, ranks[options.group_rank], ranks, timeout)
     group = Group(_world, ranks, _world.admit(ranks, timeout))
-    return _C.make_backend(options.group_rank, len(ranks), options.timeout, group.run)
+    return _C.Backend(options.group_rank, len(ranks), options.timeout, group)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -85,6 +85,10 @@ class Group:
             )
         _require(request.peer < self._size, lambda: f"{name} names rank {request.peer} in a group of {self._size}.")
         return getattr(self, name)(request)
+
+    def split(self, members: Sequence[int], timeout: float) -> "Group":
+        ranks = tuple(self._ranks[member] for member in members)
+        return Group(self._world, ranks, self._world.admit(ranks, timeout))
 
     def _launch(self, op: Any, operands: Sequence[Tensor], request: _C.Request, *arguments: Any) -> list[Tensor]:
         """All that prepares an operand, or unpacks a result, falls outside the collective's own program."""

@@ -39,6 +39,9 @@ class Communicator {
 
   // Returns null for a collective: once it is recorded, all that reads its outputs runs after it.
   virtual std::shared_ptr<Transfer> Run(const char* name, const Request& request) = 0;
+
+  // That of a new group of these ranks of this one.
+  virtual std::unique_ptr<Communicator> Split(const std::vector<int>& ranks, std::chrono::milliseconds timeout) = 0;
 };
 
 }  // namespace torch_tpu

@@ -36,16 +36,21 @@ class PythonTransfer final : public Transfer {
 
 class PythonCommunicator final : public Communicator {
  public:
-  explicit PythonCommunicator(py::object run) : run_(ToHandle(std::move(run))) {}
+  explicit PythonCommunicator(py::object group) : group_(ToHandle(std::move(group))) {}
 
   std::shared_ptr<Transfer> Run(const char* name, const Request& request) override {
     const Callback callback;
-    py::object transfer = FromHandle(run_)(name, Request(request));
+    py::object transfer = FromHandle(group_).attr("run")(name, Request(request));
     return transfer.is_none() ? nullptr : std::make_shared<PythonTransfer>(std::move(transfer));
   }
 
+  std::unique_ptr<Communicator> Split(const std::vector<int>& ranks, std::chrono::milliseconds timeout) override {
+    const Callback callback;
+    return std::make_unique<PythonCommunicator>(FromHandle(group_).attr("split")(ranks, Seconds(timeout)));
+  }
+
  private:
-  Handle run_;
+  Handle group_;
 };
 
 }  // namespace
@@ -63,9 +68,15 @@ void BindDistributed(py::module_& module) {
       .def_property_readonly("timeout", [](const Request& request) { return Seconds(request.timeout); });
 
   module.def("set_parameter_cuts", [](bool enabled) { cuts_at_pending_parameters = enabled; });
-  module.def("make_backend", [](int rank, int size, std::chrono::milliseconds timeout, py::object run) {
-    return MakeBackend(rank, size, timeout, std::make_unique<PythonCommunicator>(std::move(run)));
-  });
+
+  // PyTorch expects the last two of a backend that can be split. It has no options, and a rank left out has no part.
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def(py::init([](int rank, int size, std::chrono::milliseconds timeout, py::object group) {
+        return c10::make_intrusive<Backend>(rank, size, timeout,
+                                            std::make_unique<PythonCommunicator>(std::move(group)));
+      }))
+      .def_property_readonly("options", [](const Backend& /*backend*/) { return py::none(); })
+      .def("perform_nocolor_split", [](const Backend& /*backend*/, const py::object& /*device*/) {});
 }
 
 }  // namespace torch_tpu
