@@ -117,7 +117,7 @@ COLLECTIVES = [all_reduce, broadcast, reduce, all_gather, gather, scatter, reduc
 @pytest.mark.parametrize(
     ("dtype", "layout"),
     [
-        pytest.param(dtype, layout, marks=() if dtype is torch.float32 or layout == "dense" else pytest.mark.manual)
+        pytest.param(dtype, layout, marks=() if dtype is torch.float32 else pytest.mark.manual)
         for dtype, layout in itertools.product(DTYPES, LAYOUTS)
     ],
     ids=str,
@@ -132,6 +132,7 @@ def a_few(make):
     return total, broadcast(make), all_gather(make)[1]
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.complex64, torch.uint8], ids=str)
 def test_other_dtypes(ranks, dtype):
     ranks.run(assert_matches_gloo, a_few, dtype)

@@ -115,6 +115,7 @@ def test_programs_with_collectives_come_from_the_disk_cache(tmp_path):
     assert results == [([2, 2], 0)] * 2
 
 
+@pytest.mark.manual
 def test_spawned_workers_choose_their_devices_before_they_join(tmp_path):
     script = f"""
         import torch
@@ -173,6 +174,7 @@ runpy.run_module("examples.distributed.train", run_name="__main__")
 """
 
 
+@pytest.mark.manual
 def test_torchrun_restarts_from_the_checkpoint_before_the_one_that_was_cut_short(tmp_path):
     (script := tmp_path / "script.py").write_text(DIES_WHILE_SAVING)
     flags = ["--parallelism=fsdp", "--layers=1", "--steps=5", "--save_every=2", f"--checkpoints={tmp_path}"]

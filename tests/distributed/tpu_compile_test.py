@@ -15,6 +15,8 @@ from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.family import Family
 
 WORLD = list(range(8))
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
+DTYPES += [torch.int64, torch.int16, torch.uint8, torch.bool]
 
 
 @pytest.fixture
@@ -40,20 +42,7 @@ def compile_for_v6e(monkeypatch):
     return compile_recorded
 
 
-_RARER = [torch.float16, torch.float64, torch.complex64, torch.int16, torch.uint8]
-
-
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        torch.float32,
-        torch.bfloat16,
-        torch.int64,
-        torch.bool,
-        *(pytest.param(x, marks=pytest.mark.manual) for x in _RARER),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_collectives_compile(compile_for_v6e, dtype):
     x = torch.ones(8, 130, dtype=dtype).to("tpu")
     reductions = ["sum"]

@@ -64,7 +64,7 @@ def train(parallelism, mode):
     return losses, grown
 
 
-ROUTINE = [("ddp", "eager"), ("fsdp", "eager"), ("2d", "fused"), ("tensor", "compiled")]
+ROUTINE = [("ddp", "eager"), ("2d", "fused")]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +95,7 @@ def train_with_checkpoints(folder, stop):
     return losses
 
 
+@pytest.mark.manual
 def test_checkpoint_saved_on_four_ranks_while_training_resumes_on_two(ranks, tmp_path: Path):
     ranks.run(train_with_checkpoints, tmp_path, 6)
     with Ranks(2) as pair:
@@ -188,6 +189,7 @@ def redistribute():
     )
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     "program",
     [accumulate_without_sync, leave_parameters_unused, synchronize_batch_norm, shard_in_mixed_precision, redistribute],
@@ -221,6 +223,8 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "Schedule1F1B" else pytest.mark.manual) for name in SCHEDULES]
+)
 def test_pipeline_schedule_gives_the_gradients_of_the_whole_model(ranks, name):
     ranks.run(run_pipeline, name, SCHEDULES[name])

@@ -13,7 +13,7 @@ Device = torch.device | str | int | None
 
 def index_of(device: Device) -> int:
     if device is None or isinstance(device, int):
-        return _C.resolve_device(torch.device("tpu", device))
+        return _C.resolve_device(torch.device("tpu") if device is None else torch.device("tpu", device))
     return _C.resolve_device(torch.device(device))
 
 

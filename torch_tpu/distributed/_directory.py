@@ -15,7 +15,7 @@ from torch_tpu.distributed._roster import Member
 _services: list[subprocess.Popen[bytes]] = []  # They outlive this process, so none is waited for.
 
 
-def _start_service(address: str, ranks: int, timeout: float) -> bytes:
+def _start_service(address: str, ranks: int, timeout: float) -> str:
     # Its own session keeps Ctrl-C from ending it before the ranks. -P keeps this folder off its path.
     command = [sys.executable, "-P", _service.__file__, address, str(ranks), str(timeout)]
     process = subprocess.Popen(
@@ -25,7 +25,7 @@ def _start_service(address: str, ranks: int, timeout: float) -> bytes:
     assert process.stdout is not None
     if not (ports := process.stdout.readline()):
         raise RuntimeError(f"XLA's coordination service did not start. To see why, run: {' '.join(command)}")
-    return ports
+    return ports.decode()
 
 
 class Directory:

@@ -27,7 +27,7 @@ def serve(address: str, ranks: int, timeout: float) -> None:
             f"{address}:{port}", ranks, heartbeat_timeout=HEARTBEAT_SECONDS, recoverable=True
         )
         print(port, listener.getsockname()[1], flush=True)
-        lifelines = []
+        lifelines: list[socket.socket] = []
         # Its input is closed when the first rank exits, after which no rank that is missing can join.
         while len(lifelines) < ranks and listener in select.select([listener, sys.stdin], [], [], timeout)[0]:
             lifelines.append(listener.accept()[0])

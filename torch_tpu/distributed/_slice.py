@@ -75,7 +75,7 @@ def configure_from_launcher() -> None:
     elif len(named) * local_size == size and "TPU_WORKER_ID" in os.environ:
         hosts, host = named, int(os.environ["TPU_WORKER_ID"])
     else:
-        store = dist.PrefixStore("tpu_slice", next(dist.rendezvous("env://"))[0])
-        members = meet(store, rank, range(size), store.timeout.total_seconds())
+        store = next(dist.rendezvous("env://"))[0]
+        members = meet(dist.PrefixStore("tpu_slice", store), rank, range(size), store.timeout.total_seconds())
         hosts, host = [member.address for member in members[::local_size]], rank // local_size
     configure(hosts, host, launch.local_rank, local_size)

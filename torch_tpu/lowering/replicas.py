@@ -95,12 +95,12 @@ def _infer(x: Any, *, kind: str, ranks: Ranks, detail: Any) -> Any:
 
 def _lower(ctx: Any, x: ir.Value, *, kind: str, ranks: Ranks, detail: Any) -> Any:
     replicas = _replicas.get()
-    groups = ir.DenseIntElementsAttr.get(replicas.divide(ranks))
+    groups = mlir.dense_int_elements(replicas.divide(ranks))
     result = ir.RankedTensorType.get(ctx.avals_out[0].shape, ir.RankedTensorType(x.type).element_type)
     zero = mlir.i64_attr(0)
     if kind == "permute":
         pair = np.searchsorted(replicas.ranks, [detail]).astype(np.int64)
-        return stablehlo.CollectivePermuteOp(x, ir.DenseIntElementsAttr.get(pair)).results
+        return stablehlo.CollectivePermuteOp(x, mlir.dense_int_elements(pair)).results
     if kind == "all_gather":
         return stablehlo.AllGatherOp([result], [x], zero, groups).results
     if kind == "all_to_all":
