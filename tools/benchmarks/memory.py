@@ -12,23 +12,33 @@ from tools.benchmarks.measure import Row, tpu
 from torch_tpu.device import _startup
 from torch_tpu.runtime.program import Program
 
+WIDTH, TOKENS = 128, 1 << 16
+
 
 class Stack(nn.Module):
-    def __init__(self, blocks: list[nn.Module], checkpointed: bool) -> None:
+    """Sixteen residual feed-forward blocks."""
+
+    def __init__(self, checkpointed: bool) -> None:
         super().__init__()
-        self.blocks, self.checkpointed = nn.ModuleList(blocks), checkpointed
+        self.checkpointed = checkpointed
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 8 * WIDTH), nn.GELU("tanh"), nn.Linear(8 * WIDTH, WIDTH)
+            )
+            for _ in range(16)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x)
+            x = x + (checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x))
         return x.float().square().mean()
 
 
 def make_step(checkpointed: bool, compiled: bool) -> Callable[[], Tensor]:
-    model = Stack([gpt.Block(256) for _ in range(16)], checkpointed).bfloat16()
+    model = Stack(checkpointed).bfloat16()
     if compiled:
         model.compile(backend="tpu")
-    return gpt.torch_step(model, torch.ones(64, 256, 256, dtype=torch.bfloat16))
+    return gpt.torch_step(model, torch.ones(TOKENS, WIDTH, dtype=torch.bfloat16))
 
 
 def accumulation() -> Iterator[Row]:
