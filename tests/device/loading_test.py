@@ -15,7 +15,8 @@ emulated = pytest.mark.skipif(bool(find_chips()), reason="needs a machine withou
 TRAINING_STEP = """
     import torch, torch_tpu
     x = torch.eye(3).to("tpu").requires_grad_()
-    (x @ x).relu().sum().backward()
+    (x @ x).relu()[[0, 1, 2]].sum().backward()
+    x.grad[1].mul_(1.0)
     print(x.grad.sum().item(), torch.tpu.get_device_properties().platform)
 """
 

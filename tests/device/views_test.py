@@ -39,6 +39,17 @@ def test_view_and_base_see_each_others_writes_across_reads(view):
     assert_matches_cpu(program, block())
 
 
+def test_a_write_from_other_elements_of_its_own_storage_reads_them_first():
+    def program(x):
+        odd = x[1::2]
+        odd.copy_(x[:12] * 1)
+        first = odd.clone()
+        x.view(6, 4).index_copy_(0, torch.tensor([1, 2, 3], device=x.device), x[:12].view(3, 4) * 1)
+        return first, x.view(6, 4)[1:4].clone(), x
+
+    assert_matches_cpu(program, torch.arange(24, dtype=torch.int32))
+
+
 def test_overlapping_views_can_be_read():
     assert_matches_cpu(lambda x: (x.unfold(2, 3, 1) + 1, x[:, :1].expand(3, 7, 5) * 2), block())
 

@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.counting import counting
 from tests.support.parity import assert_matches_cpu
 from torch_tpu.device import _startup
-from torch_tpu.runtime.estimates import estimating
 
 
 def test_the_host_runs_ahead_of_the_device_but_by_three_programs_at_most():
@@ -50,13 +49,15 @@ def test_checkpointing_keeps_the_gradients(compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_checkpointing_halves_the_temporaries_on_v6e(compiled):
-    def temporaries(checkpointed):
-        torch._dynamo.reset()
-        with estimating(_startup.backend(), "v6e") as estimates, torch.device("tpu"):
-            weights = [[nn.Parameter(torch.ones(size)) for size in [(128, 1024), (1024, 128)]] for _ in range(8)]
-            x = torch.ones(1 << 16, 128)
-            (torch.compile(stack, backend="tpu") if compiled else stack)(x, weights, checkpointed).backward()
-        return estimates[-1].temporary_bytes
+def test_the_compiler_does_not_merge_a_recomputation_away(compiled):
+    """The benchmark measures what this saves on v6e."""
 
-    assert temporaries(checkpointed=True) <= temporaries(checkpointed=False) / 2
+    def products(checkpointed):
+        weights = [[nn.Parameter(torch.ones(size).to("tpu")) for size in [(3, 6), (6, 3)]] for _ in range(2)]
+        function = torch.compile(stack, backend="tpu", fullgraph=True) if compiled else stack
+        function(torch.ones(4, 3).to("tpu"), weights, checkpointed).backward()
+        torch.tpu.synchronize()
+        _, family = _startup.backend().executor.families.items()[-1]
+        return family._programs[0].executable.hlo_modules()[0].to_string().count(" dot(")
+
+    assert products(checkpointed=True) == products(checkpointed=False) + 4

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jaxlib.mlir import ir
 
-from torch_tpu.lowering import context
+from torch_tpu.lowering import context, workarounds
 from torch_tpu.lowering.evaluate import Evaluation
 from torch_tpu.lowering.ir import Graph, Node
 from torch_tpu.lowering.replicas import Ranks, Replicas
 from torch_tpu.lowering.storage import Storage
-
-_MOVES = {"complex", "real", "imag", "constant", "reshape", "transpose", "slice", "broadcast_in_dim", "concatenate"}
 
 
 class Variant(NamedTuple):
@@ -82,12 +79,6 @@ def _alias(module: ir.Module, donations: Sequence[tuple[int, int]]) -> None:
         )
 
 
-def _refuse_complex128(module: ir.Module) -> None:
-    """For many ops on this dtype the TPU compiler ends the process, where it would raise for anything else it lacks."""
-    if set(re.findall(r"(?:stablehlo|chlo)\.(\w+).*complex<f64>", str(module))) - _MOVES:
-        raise NotImplementedError("a TPU cannot compute in complex128. Use complex64, or move the tensor to the CPU.")
-
-
 def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
     float_dtypes = sorted({np.dtype(node.signature.float_dtype).name for node in graph.nodes if node.floats})
     position = {index: i for i, index in enumerate(variant.runtime_ints)}
@@ -123,7 +114,9 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
             module: Any = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
     replicas.annotate(module)
     if target.platform == "tpu":
-        _refuse_complex128(module)
+        workarounds.refuse_complex128(module)
+    else:
+        workarounds.fence_updates(module)
     if variant.donations:
         _alias(module, variant.donations)
     return Lowered(module, float_dtypes, checks, sources, replicas.ranks)

@@ -1,0 +1,38 @@
+"""What a finished module must be checked or changed for, because of a fault in a compiler."""
+
+import re
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+# XLA:CPU otherwise removes barriers before it fuses.
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+_MOVES = {"complex", "real", "imag", "constant", "reshape", "transpose", "slice", "broadcast_in_dim", "concatenate"}
+
+
+def refuse_complex128(module: ir.Module) -> None:
+    """For many ops on this dtype the TPU compiler ends the process, where it would raise for anything else it lacks."""
+    if set(re.findall(r"(?:stablehlo|chlo)\.(\w+).*complex<f64>", str(module))) - _MOVES:
+        raise NotImplementedError("a TPU cannot compute in complex128. Use complex64, or move the tensor to the CPU.")
+
+
+def fence_updates(module: ir.Module) -> None:
+    """Has each in-place write compute all that it will write first. Compile the module with KEEP_BARRIERS.
+
+    XLA:CPU fuses a write with the reads that feed it even when they are of the same buffer, if a reshape hides that.
+    `x[::2] = x[:n].clone()` would then read elements that it has already overwritten.
+    """
+
+    def fence(op: Any) -> ir.WalkResult:
+        if op.name in ("stablehlo.dynamic_update_slice", "stablehlo.scatter"):
+            fed = range(len(op.results), len(op.operands) if op.name == "stablehlo.scatter" else 2)
+            with ir.InsertionPoint(op), op.location:
+                barrier = stablehlo.OptimizationBarrierOp([op.operands[i] for i in fed])
+            for i, value in zip(fed, barrier.results, strict=True):
+                op.operands[i] = value
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(fence)
