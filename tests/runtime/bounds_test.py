@@ -55,8 +55,9 @@ def test_the_compiler_does_not_merge_a_recomputation_away(compiled):
     def products(checkpointed):
         weights = [[nn.Parameter(torch.ones(size).to("tpu")) for size in [(3, 6), (6, 3)]] for _ in range(2)]
         function = torch.compile(stack, backend="tpu", fullgraph=True) if compiled else stack
-        function(torch.ones(4, 3).to("tpu"), weights, checkpointed).backward()
-        torch.tpu.synchronize()
+        loss = function(torch.ones(4, 3).to("tpu"), weights, checkpointed)
+        loss.backward()
+        loss.item()
         _, family = _startup.backend().executor.families.items()[-1]
         return family._programs[0].executable.hlo_modules()[0].to_string().count(" dot(")
 
