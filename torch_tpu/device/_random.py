@@ -7,7 +7,9 @@ from torch_tpu.device._devices import Device, index_of
 
 
 def _generator(device: Device = None) -> torch.Generator:
-    return _C.default_generator(index_of(device))
+    """Under a launcher this serves the other ranks' indices too, because `fork_rng` goes through them all."""
+    index = device if isinstance(device, int) or device is None else torch.device(device).index
+    return _C.default_generator(index if index is not None and 0 <= index < _C.device_count() else index_of(device))
 
 
 def manual_seed(seed: int) -> None:

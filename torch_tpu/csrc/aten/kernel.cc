@@ -52,13 +52,7 @@ bool Serve(const c10::OperatorHandle& op, const OpPlan& plan, c10::DeviceIndex d
   return call->kind != Kind::kFallback;
 }
 
-void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination,
-                 const at::Tensor& result) {
-  const at::ScalarType from = result.scalar_type();
-  const at::ScalarType to = destination.scalar_type();
-  TORCH_CHECK(!plan.exact_dtype || from == to, "Expected out tensor to have dtype ", from, ", but got ", to,
-              " instead");
-  TORCH_CHECK(c10::canCast(from, to), "result type ", from, " can't be cast to the desired output type ", to);
+void CheckOverlap(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination) {
   if (!plan.may_self_overlap) at::assert_no_internal_overlap(destination);
   for (const c10::IValue& input : inputs) {
     ForEachTensor(input, [&](const at::Tensor& tensor) {
@@ -69,11 +63,22 @@ void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at
       }
     });
   }
+}
+
+void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination,
+                 const at::Tensor& result) {
+  const at::ScalarType from = result.scalar_type();
+  const at::ScalarType to = destination.scalar_type();
+  TORCH_CHECK(!plan.exact_dtype || from == to, "Expected out tensor to have dtype ", from, ", but got ", to,
+              " instead");
+  TORCH_CHECK(c10::canCast(from, to), "result type ", from, " can't be cast to the desired output type ", to);
+  CheckOverlap(plan, inputs, destination);
   if (plan.kind == Kind::kInPlace) {
     TORCH_CHECK(destination.sizes() == result.sizes(), "output with shape ", destination.sizes(),
                 " doesn't match the broadcast shape ", result.sizes());
   } else if (const PlainDispatch plain; at::native::resize_output(destination, result.sizes())) {
     destination.as_strided_(result.sizes(), result.strides());
+    CheckOverlap(plan, inputs, destination);
   }
   CopyOnDevice(destination, result);
 }

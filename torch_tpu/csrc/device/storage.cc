@@ -52,8 +52,7 @@ void Free(void* context) {
   }
   usage[state->device].current.fetch_sub(state->counted_bytes, std::memory_order_relaxed);
   const ValuePtr& value = state->contents.value;
-  if (value && value->state() == Value::State::kReady && value.use_count() > 1 &&
-      value->storage_id == state->address) {
+  if (value && value->state() == Value::State::kReady && value.use_count() > 1 && value->storage_id == state->address) {
     NotePinned(state->device, state->counted_bytes);
   }
 }
