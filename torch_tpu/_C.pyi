@@ -7,7 +7,6 @@ import torch
 _T = TypeVar("_T")
 
 UNDEFINED: int
-OFFSET_PER_DRAW: int
 
 class Ports:
     def __init__(self, inputs: Sequence[int], outputs: Sequence[int]) -> None: ...

@@ -73,7 +73,6 @@ py::object WithRecording(c10::DeviceIndex device, const py::function& function) 
 }  // namespace
 
 void BindCapture(py::module_& module) {
-  module.attr("OFFSET_PER_DRAW") = kOffsetPerDraw;
   module.def("whole_storage", WholeStorage);
   module.def("with_recording", WithRecording);
   module.def("set_recomputing", [](bool recomputing) {
