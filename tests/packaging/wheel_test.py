@@ -108,7 +108,8 @@ def test_holds_the_extension_and_its_types_but_no_sources(wheel):
 
     others = {name for name in names if name.startswith("torch_tpu/") and not name.endswith(".py")}
     assert others == {"torch_tpu/_C.so", "torch_tpu/_C.pyi", "torch_tpu/py.typed"}
-    assert {name.partition("/")[0] for name in names} == {"torch_tpu", f"torch_tpu-{__version__}.dist-info"}
+    top_level = {name.partition("/")[0] for name in names}
+    assert top_level == {"_torch_tpu_autoload.py", "torch_tpu", f"torch_tpu-{__version__}.dist-info"}
 
 
 def test_runs_a_training_step(installed):

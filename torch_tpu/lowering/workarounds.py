@@ -6,8 +6,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-# XLA:CPU otherwise removes barriers before it fuses.
-KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+# XLA:CPU otherwise removes barriers before it fuses; and hands small loops to an emitter that aborts on a barrier.
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
 
 _MOVES = {"complex", "real", "imag", "constant", "reshape", "transpose", "slice", "broadcast_in_dim", "concatenate"}
 
