@@ -23,12 +23,12 @@ def test_the_host_runs_ahead_of_the_device_but_by_three_programs_at_most():
 def test_the_memory_cache_drops_the_least_recently_used(monkeypatch):
     monkeypatch.setattr(_startup.backend().executor.families, "capacity", 2)
 
-    def compiles(size):
+    def hits(size):
         with counting() as counts:
             torch.ones(size).to("tpu").tan().cpu()
-        return counts["compiles"]
+        return counts["cache_hits"]
 
-    assert [compiles(size) for size in (41, 42, 41, 43, 41, 42)] == [1, 1, 0, 1, 0, 1]
+    assert [hits(size) for size in (41, 42, 41, 43, 41, 42)] == [0, 0, 1, 0, 1, 0]
 
 
 def block(x, up, down):

@@ -67,8 +67,8 @@ rules(
         aten.sum.dim_IntList: _accumulating(jnp.sum),
         aten.prod: _accumulating(jnp.prod),
         aten.mean.dim: _accumulating(_mean),
-        (aten.amax, aten.max.default): _selecting(jnp.max),
-        (aten.amin, aten.min.default): _selecting(jnp.min),
+        aten.amax: _selecting(jnp.max),
+        aten.amin: _selecting(jnp.min),
         aten.all: _truth(jnp.all),
         aten.any: _truth(jnp.any),
         aten.argmax: _position(jnp.argmax),
@@ -77,6 +77,14 @@ rules(
         aten.min.dim: _with_position(jnp.min, jnp.argmin),
     }
 )
+
+
+def _check_has_elements(x: torch.Tensor) -> None:
+    if x.numel() == 0:
+        raise RuntimeError("max() and min() of a tensor with no elements need a dim to reduce.")
+
+
+rules({aten.max.default: _selecting(jnp.max), aten.min.default: _selecting(jnp.min)}, check=_check_has_elements)
 
 
 def _check_nansum(x: torch.Tensor, *_: Any, **__: Any) -> None:
