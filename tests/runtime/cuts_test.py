@@ -174,4 +174,5 @@ def test_a_growing_cache_compiles_only_the_part_that_grows():
     with counting() as counts:
         for _ in range(5):
             assert_close(next(actual), next(expected))
-    assert counts["compiles"] <= 2 * 5 and counts["executions"] > 6 * 5
+    # A token compiles the first layer's part, the last's, and one that all the others share.
+    assert counts["compiles"] == 3 * 5 and counts["executions"] > 6 * 5
