@@ -85,7 +85,8 @@ def max_pool_backward(
     rank: int, grad: Array, x: Array, size: Ints, stride: Ints, pad: Ints, dilation: Ints, ceil: bool, indices: Array
 ) -> Array:
     """Finds the maxima of `x` again where XLA can, which costs far less than a scatter to `indices`."""
-    if max(dilation) > 1 or not x.size or x.dtype == jnp.float64:  # The TPU compiler refuses it in 64 bits.
+    # The TPU compiler refuses that in 64 bits, or with no batch axis.
+    if max(dilation) > 1 or not x.size or x.dtype == jnp.float64 or x.ndim == rank + 1:
         return scatter_to_maxima(rank, grad, x.shape, indices)
     windows = _Windows.of(rank, x.shape, grad.shape, size, stride, pad, dilation)
     zero = jnp.zeros((), x.dtype)
