@@ -16,6 +16,13 @@ from tests.support.process import environment
 JOBS = [(name, check) for name in ENTRIES for check in CHECKS if applies(name, check)]
 GAPS = coverage.read_gaps()
 SHARE = 0.08
+NEED_COMPLEX128 = {("cdouble", "int64"), ("cdouble", "compile"), ("float_power", "complex64")}
+
+
+def expected_outcome(job):
+    if os.environ.get("TORCH_TPU_VERIFY_TARGET") and job in NEED_COMPLEX128:
+        return "error"
+    return GAPS[job].kind if job in GAPS else "pass"
 
 
 def assert_outcomes_are_as_listed(jobs, folder, *options):
@@ -29,7 +36,7 @@ def assert_outcomes_are_as_listed(jobs, folder, *options):
     surprises = [
         f"{' '.join(job)}: expected {expected}, but got {outcome.kind}: {outcome.detail}"
         for job, outcome in outcomes.items()
-        if outcome.kind != (expected := GAPS[job].kind if job in GAPS else "pass")
+        if outcome.kind != (expected := expected_outcome(job))
     ]
     assert not surprises, "\n".join(surprises)
 
