@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 BUILD_REQUIREMENTS = PYPROJECT["build-system"]["requires"]
 DEPENDENCIES = PYPROJECT["project"]["dependencies"]
-EXTRAS = [line for extra in PYPROJECT["project"]["optional-dependencies"].values() for line in extra]
+EXTRAS = PYPROJECT["project"]["optional-dependencies"]["tpu"]  # `litert` is tested in an environment of its own.
 LOCK = (ROOT / "third_party/python/requirements_lock.txt").read_text().splitlines()
 LOCKED = {canonicalize_name(name): version for name, _, version in (line.partition("==") for line in LOCK) if version}
 
