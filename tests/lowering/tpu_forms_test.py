@@ -10,7 +10,7 @@ from jaxlib import xla_client
 from tests.support.parity import assert_close
 from torch_tpu.lowering.context import Target, tracing
 from torch_tpu.lowering.module import jax_settings
-from torch_tpu.lowering.ops import fourier, matmul
+from torch_tpu.lowering.ops import matmul
 from torch_tpu.lowering.ops.linalg import lu, spectral
 
 TIGHT = {"rtol": 1e-12, "atol": 1e-12}
@@ -57,20 +57,6 @@ def test_int64_products_wrap_as_on_the_cpu(run):
 
     a, b = torch.randint(-(2**62), 2**62, (2, 3, 4)), torch.randint(-9, 9, (2, 4, 5))
     assert_close(run(products, a, b), [a @ b, a[0] @ b[0], a[0] @ b[0, :, 0], a[0, 0] @ b[0, :, 0]])
-
-
-@pytest.mark.parametrize("length", [5, 2 * 67])
-def test_float64_fft(run, length):
-    def transforms(x, z):
-        return (
-            fourier.complex_to_complex(z, [0, 1], 1, False),
-            fourier.real_to_complex(x, [0, 1], 0, True),
-            fourier.complex_to_real(z[:, : length // 2 + 1], [0, 1], 2, length),
-        )
-
-    x, z = torch.randn(3, length, dtype=torch.float64), torch.randn(3, length, dtype=torch.complex128)
-    expected = torch.fft.ifft2(z, norm="ortho"), torch.fft.rfft2(x), torch.fft.irfft2(z, (3, length))
-    assert_close(run(transforms, x, z), expected, **TIGHT)
 
 
 @pytest.mark.parametrize("shape", [(6, 4), (4, 6)])
@@ -123,8 +109,3 @@ def test_eig_by_the_qr_algorithm(run, dtype):
     assert_close(vectors.norm(dim=-2), torch.ones_like(values.real))
     if not dtype.is_complex:
         assert (values[0].imag == 0).sum() == (expected[0].imag.abs() < limit).sum()
-
-
-def test_complex128_factorization_is_refused_before_the_compiler_aborts(run):
-    with pytest.raises(NotImplementedError, match="complex128"):
-        run(lu.lu_factor, torch.eye(2, dtype=torch.complex128))

@@ -164,14 +164,15 @@ def test_what_the_tpu_compiler_refuses_is_an_error_under_verification():
         registry.rule(op, meta=lambda x: torch.empty_like(x, device="meta"))(lambda x: jnp.dot(x, x))
         x = torch.ones(4, 4, dtype=torch.int64).to("tpu")
         print((x @ x).sum().item(), torch.tpu.metrics()["verified"])
-        try:
-            torch.ones(2, dtype=torch.complex128).to("tpu").abs().cpu()
-        except RuntimeError as error:
-            print("cannot compute in complex128" in str(error))
+        for function in (torch.abs, torch.linalg.inv, lambda z: torch.fft.rfft(z.real)):
+            try:
+                function(torch.eye(2, dtype=torch.complex128).to("tpu")).cpu()
+            except RuntimeError as error:
+                print("cannot compute in complex128" in str(error))
         op(x).cpu()
     """
     result = run_script(script, check=False, TORCH_TPU_VERIFY_TARGET="v6e")
-    assert result.stdout == "64 1\nTrue\n"
+    assert result.stdout == "64 1\n" + "True\n" * 3
     assert "torch_tpu::plain_dot(int64[4, 4]) cannot run on tpu: the v6e compiler refuses it" in result.stderr
 
 

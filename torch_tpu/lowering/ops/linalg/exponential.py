@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import widen
-from torch_tpu.lowering.ops.linalg.matrices import identity_like, refuse_complex128_on_tpu
+from torch_tpu.lowering.ops.linalg.matrices import identity_like
 from torch_tpu.lowering.registry import aten, rule
 
 # Each squaring doubles the error, so the norm is brought no lower than the polynomial needs.
@@ -32,7 +32,6 @@ def _taylor(a: Array) -> Array:
 
 @rule(aten.linalg_matrix_exp)
 def matrix_exp(a: Array) -> Array:
-    refuse_complex128_on_tpu(a)
     a = widen(a)
     if a.shape[-1] == 1:
         return jnp.exp(a)

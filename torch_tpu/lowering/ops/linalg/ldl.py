@@ -17,7 +17,6 @@ from torch_tpu.lowering.ops.linalg.matrices import (
     first_true,
     from_lower,
     pivot_size,
-    refuse_complex128_on_tpu,
     solve_triangular,
     transposition,
 )
@@ -82,7 +81,6 @@ def _factor(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
 
 @rule(aten.linalg_ldl_factor_ex, check=check_factorable)
 def ldl_factor(a: Array, *, hermitian: bool, check_errors: bool) -> tuple[Array, Array, Array]:
-    refuse_complex128_on_tpu(a)
     if a.size == 0:
         return a, jnp.int32(0), jnp.int32(0)
     packed, pivots, info = each_matrix(functools.partial(_factor, hermitian=hermitian), a)

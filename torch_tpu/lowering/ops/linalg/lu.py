@@ -21,7 +21,6 @@ from torch_tpu.lowering.ops.linalg.matrices import (
     is_vector_rhs,
     is_zero,
     pivot_size,
-    refuse_complex128_on_tpu,
     solve_triangular,
     transposition,
 )
@@ -47,7 +46,6 @@ def lu_by_columns(a: Array, pivot: bool) -> tuple[Array, Array]:
 
 @rule(aten.linalg_lu_factor_ex, check=check_factorable)
 def lu_factor(a: Array, *, pivot: bool = True, check_errors: bool = False) -> tuple[Array, Array, Array]:
-    refuse_complex128_on_tpu(a)
     if a.size == 0:
         lu, pivots = a, jnp.zeros((*a.shape[:-2], min(a.shape[-2:])), jnp.int32)
     elif not pivot or (on_tpu() and a.dtype == jnp.float64):  # The TPU compiler's LU is for 32 bits alone.

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_tpu.lowering.context import on_tpu
 from torch_tpu.lowering.ops.matmul import check_same_dtype
 
 
@@ -36,12 +35,6 @@ def column_major(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 def is_vector_rhs(a: Array | torch.Tensor, b: Array | torch.Tensor) -> bool:
     return b.ndim == 1 or tuple(b.shape) == tuple(a.shape[:-1])
-
-
-def refuse_complex128_on_tpu(a: Array) -> None:
-    """The TPU compiler does not refuse these in its factorizations: it aborts the process."""
-    if on_tpu() and a.dtype == jnp.complex128:
-        raise NotImplementedError("A TPU has no complex128 linear algebra. Convert to complex64, or use .cpu().")
 
 
 def adjoint(a: Array) -> Array:
@@ -99,6 +92,5 @@ def each_matrix(function: Callable[..., Any], *arrays: Array) -> Any:
 
 
 def solve_triangular(a: Array, b: Array, *, lower: bool, left: bool = True, unit: bool = False) -> Array:
-    refuse_complex128_on_tpu(a)
     a, b = broadcast_batches(a, b)
     return lax.linalg.triangular_solve(a, b, left_side=left, lower=lower, unit_diagonal=unit) if b.size else b

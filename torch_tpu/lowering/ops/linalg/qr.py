@@ -9,14 +9,12 @@ from torch_tpu.lowering.ops.linalg.matrices import (
     check_matrices,
     column_major,
     identity_like,
-    refuse_complex128_on_tpu,
 )
 from torch_tpu.lowering.registry import aten, rule
 
 
 @rule(aten.linalg_qr, check=check_factorable)
 def qr(a: Array, mode: str) -> tuple[Array, Array]:
-    refuse_complex128_on_tpu(a)
     q, r = lax.linalg.qr(a, full_matrices=mode == "complete")
     return q, r
 
@@ -28,20 +26,17 @@ def _geqrf_meta(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @rule(aten.geqrf, meta=_geqrf_meta, check=check_factorable)
 def geqrf(a: Array) -> tuple[Array, Array]:
-    refuse_complex128_on_tpu(a)
     transposed, scales = jnp.linalg.qr(a, mode="raw")
     return transposed.mT, scales
 
 
 @rule(aten.linalg_householder_product, check=check_factorable)
 def householder_product(reflectors: Array, scales: Array) -> Array:
-    refuse_complex128_on_tpu(reflectors)
     return lax.linalg.householder_product(reflectors, scales) if scales.size else identity_like(reflectors)
 
 
 @rule(aten.ormqr, check=check_factorable)
 def ormqr(reflectors: Array, scales: Array, x: Array, left: bool, transpose: bool) -> Array:
-    refuse_complex128_on_tpu(reflectors)
     if scales.size == 0:
         return x
     return lax.linalg.ormqr(reflectors[..., : scales.shape[-1]], scales, x, left=left, transpose=transpose)

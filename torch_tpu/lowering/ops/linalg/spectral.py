@@ -16,7 +16,6 @@ from torch_tpu.lowering.ops.linalg.matrices import (
     column_major,
     each_matrix,
     from_lower,
-    refuse_complex128_on_tpu,
 )
 from torch_tpu.lowering.registry import aten, kernel, rule
 
@@ -37,7 +36,6 @@ def _finite_part(a: Array) -> tuple[Array, Array]:
 
 @rule(aten._linalg_eigh, check=check_factorable)
 def eigh(a: Array, triangle: str, compute_vectors: bool) -> tuple[Array, Array]:
-    refuse_complex128_on_tpu(a)
     a, invalid = _finite_part(from_lower(a if triangle.upper() == "L" else adjoint(a)))
     if _needs_jacobi(a):
         values, vectors = each_matrix(jacobi.eigh, a)
@@ -72,7 +70,6 @@ def _check_svd(a: torch.Tensor, full_matrices: bool, compute_uv: bool, *, driver
 @rule(aten._linalg_svd, check=_check_svd)
 def svd(a: Array, full_matrices: bool, compute_uv: bool, *, driver: None = None) -> tuple[Array, Array, Array]:
     """Without `compute_uv` the outputs for the vectors are empty, and it does not matter what stands for them."""
-    refuse_complex128_on_tpu(a)
     a, invalid = _finite_part(a)
     fail_as("linalg.svd", invalid)
     if a.size and not _has_lapack():

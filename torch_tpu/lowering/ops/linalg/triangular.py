@@ -12,7 +12,6 @@ from torch_tpu.lowering.ops.linalg.matrices import (
     from_lower,
     identity_like,
     is_zero,
-    refuse_complex128_on_tpu,
     solve_triangular,
 )
 from torch_tpu.lowering.registry import aten, rule
@@ -44,7 +43,6 @@ def _first_indefinite_minor(a: Array) -> Array:
 
 @rule(aten.linalg_cholesky_ex, check=check_factorable)
 def cholesky_ex(a: Array, *, upper: bool, check_errors: bool) -> tuple[Array, Array]:
-    refuse_complex128_on_tpu(a)
     success = jnp.zeros(a.shape[:-2], jnp.int32)
     if a.size == 0:
         return a, success
