@@ -9,6 +9,8 @@ from _torch_tpu_autoload import find_chips
 if not find_chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+elif not os.environ.get("TPU_SKIP_MDS_QUERY"):  # Bazel can empty a variable, but not unset it.
+    os.environ.pop("TPU_SKIP_MDS_QUERY", None)
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", "")
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")

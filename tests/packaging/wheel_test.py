@@ -1,38 +1,28 @@
 """The package as a user gets it: installed in a new venv, away from the checkout."""
 
 import importlib.metadata
+import io
 import os
-import shutil
+import re
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
+from elftools.elf.elffile import ELFFile
 from packaging.requirements import Requirement
 
 from torch_tpu._version import __version__
 
-pytestmark = pytest.mark.skipif("WHEEL_DIR" not in os.environ, reason="WHEEL_DIR must hold the output of //:wheel")
+pytestmark = pytest.mark.skipif(
+    "RELEASE_DIR" not in os.environ, reason="RELEASE_DIR must name what //:release made"
+)
 
-TRAINING_STEP = """
-import sys, torch, torch_tpu
-assert torch_tpu.__file__.startswith(sys.prefix), torch_tpu.__file__
-
-def train(device):
-    torch.manual_seed(0)
-    model = torch.nn.Linear(4, 2).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    model(torch.randn(8, 4).to(device)).square().mean().backward()
-    optimizer.step()
-    return model.weight.detach()
-
-weight = train("tpu")
-torch.testing.assert_close(weight.cpu(), train("cpu"))
-print(weight.device.type, torch.tpu.metrics()["cpu_fallbacks"])
-"""
+STEM = f"torch_tpu-{__version__}"
 
 
 class Venv:
@@ -69,14 +59,10 @@ class Venv:
         (distribution,) = importlib.metadata.distributions(name="torch-tpu", path=[str(self.site)])
         return distribution
 
-    @property
-    def files(self):
-        return {str(file) for file in self.distribution.files}
-
 
 @pytest.fixture(scope="module")
 def wheel():
-    (path,) = Path(os.environ["WHEEL_DIR"]).absolute().glob("*.whl")
+    (path,) = Path(os.environ["RELEASE_DIR"]).absolute().glob("*.whl")
     return path
 
 
@@ -88,32 +74,41 @@ def installed(wheel, tmp_path_factory):
     return environment
 
 
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    """A repository of the working tree as it is now, so that pip leaves no build folder in the real one."""
-    source, copy = Path(__file__).resolve().parents[2], tmp_path_factory.mktemp("checkout")
-    listing = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=source, text=True)
-    for name in listing.splitlines():
-        if (source / name).is_file():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source / name, copy / name)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-    for command in [["init"], ["add", "."], ["commit", "-m", "Snapshot"]]:
-        subprocess.run(git + command, cwd=copy, check=True, capture_output=True)
-    return copy
-
-
 def test_holds_the_extension_and_its_types_but_no_sources(wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
+    names -= {name for name in names if name.endswith("/")}
 
     others = {name for name in names if name.startswith("torch_tpu/") and not name.endswith(".py")}
-    assert others == {"torch_tpu/_C.so", "torch_tpu/_C.pyi", "torch_tpu/py.typed"}
+    assert others == {"torch_tpu/_C.so", "torch_tpu/_C.pyi", "torch_tpu/py.typed", "torch_tpu/migrate/SKILL.md"}
     top_level = {name.partition("/")[0] for name in names}
-    assert top_level == {"_torch_tpu_autoload.py", "torch_tpu", f"torch_tpu-{__version__}.dist-info"}
+    assert top_level == {"_torch_tpu_autoload.py", "_torch_tpu_command.py", "torch_tpu", f"{STEM}.dist-info"}
+    assert f"{STEM}.dist-info/licenses/LICENSE" in names
 
 
-def test_runs_a_training_step(installed):
-    assert installed.python(TRAINING_STEP) == "tpu 0"
+def test_is_a_manylinux_wheel_with_the_extras(wheel, installed):
+    assert wheel.name.startswith(f"{STEM}-cp3") and "-manylinux_2_" in wheel.name
+    assert set(installed.distribution.metadata.get_all("Provides-Extra")) == {"litert", "tpu"}
+
+
+def test_nothing_in_it_depends_on_where_or_when_it_was_built(wheel):
+    archive = zipfile.ZipFile(wheel)
+    extension = archive.read("torch_tpu/_C.so")
+    tags = ELFFile(io.BytesIO(extension)).get_section_by_name(".dynamic").iter_tags()
+
+    paths = [getattr(tag, "runpath", None) or getattr(tag, "rpath", None) for tag in tags]
+    assert list(filter(None, paths)) == ["$ORIGIN/../torch/lib"]
+    assert re.findall(rb"[\w/.~+-]*(?:bazel-out|execroot|site-packages|/home/|/root/|/tmp/)", extension) == []
+    assert {entry.date_time for entry in archive.infolist()} == {(1980, 1, 1, 0, 0, 0)}
+
+
+def test_the_sdist_holds_the_wheels_sources_and_the_cpp(wheel):
+    with tarfile.open(wheel.with_name(f"{STEM}.tar.gz")) as sdist:
+        names = {name.removeprefix(f"{STEM}/") for name in sdist.getnames()}
+        assert {(entry.mtime, entry.uid, entry.uname) for entry in sdist} == {(315532800, 0, "")}
+
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if not name.endswith("/") and STEM not in name}
+    assert packed - names == {"torch_tpu/_C.so"}
+    assert {"setup.py", "torch_tpu/csrc/python/module.cc", "torch_tpu/csrc/graph/value.h"} <= names
 
 
 def test_importing_torch_is_enough_when_a_platform_is_set(installed):
@@ -134,14 +129,3 @@ import sys, torch
 print(torch._C._get_privateuse1_backend_name(), hasattr(torch, "tpu"), {"torch_tpu._C", "jax"} & set(sys.modules))
 """
     assert installed.python(code) == "privateuseone False set()"
-
-
-@pytest.mark.manual
-@pytest.mark.parametrize("scheme", ["", "git+file://"], ids=["folder", "git"])
-def test_pip_installs_the_same_files_without_bazel(installed, checkout, tmp_path, scheme):
-    environment = Venv(tmp_path)
-    environment.pip_install(f"{scheme}{checkout}")
-
-    assert environment.files == installed.files
-    assert environment.distribution.read_text("METADATA") == installed.distribution.read_text("METADATA")
-    assert environment.python(TRAINING_STEP) == "tpu 0"

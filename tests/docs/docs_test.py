@@ -1,0 +1,55 @@
+"""The manual's Python runs, and its links lead somewhere.
+
+A page's blocks run in order, in one process. A comment on the line before a block changes that:
+`<!-- not run -->` leaves it out, and `<!-- from PATH -->` checks that the file holds it.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.process import run_script
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^(?:<!-- (.*) -->\n+)?```python\n((?s:.*?))^```$", page.read_text(), re.MULTILINE)
+
+
+def program(page):
+    return "\n".join(code for comment, code in blocks(page) if not comment)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
+def test_its_code_runs(page, tmp_path):
+    result = run_script(f"import os\nos.chdir({str(tmp_path)!r})\n{program(page)}", check=False)
+
+    assert result.returncode == 0, result.stderr
+
+
+def test_quoted_code_is_what_the_source_says():
+    comments = [(comment, code) for page in PAGES for comment, code in blocks(page) if comment not in ("", "not run")]
+
+    assert comments
+    for comment, code in comments:
+        assert code in (ROOT / comment.removeprefix("from ")).read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_its_links_to_other_pages_hold(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*\.md|)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text())) == {page.name for page in PAGES[1:]}

@@ -1,0 +1,55 @@
+"""Runs the tests and the timed benchmarks on this machine's chips, or else on the emulator, and ends with a report.
+
+./tools/bazelw run //tests:on_tpu
+"""
+
+import argparse
+import collections
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from _torch_tpu_autoload import find_chips
+from tools.count_tests import summarize
+
+TIMED_ROWS = ["small_ops", "gpt", "second_process", "generation", "scaling"]  # The others are the compiler's estimates.
+
+
+def failed_targets(events_file):
+    events = map(json.loads, events_file.read_text().splitlines())
+    summaries = [(e["id"]["testSummary"]["label"], e["testSummary"]) for e in events if "testSummary" in e]
+    return sorted(label for label, summary in summaries if summary["overallStatus"] != "PASSED")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tests", nargs="+", default=["//tests/..."], help="Bazel's patterns")
+    parser.add_argument("--benchmarks", nargs="+", default=TIMED_ROWS, help="groups of //tools/benchmarks")
+    options = parser.parse_args()
+    os.chdir(os.environ.get("BUILD_WORKSPACE_DIRECTORY", Path(__file__).parents[1]))
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "RUNFILES_"))}
+    chips = collections.Counter(find_chips())
+
+    def bazel(verb, *arguments, **how):
+        command = ["tools/bazelw", verb, *(["--config=tpu"] if chips else []), *arguments]
+        return subprocess.run(command, env=environment, **how)
+
+    with tempfile.NamedTemporaryFile() as file:
+        tests = bazel("test", "--keep_going", f"--build_event_json_file={file.name}", *options.tests)
+        counts, failures = summarize(Path(file.name)), failed_targets(Path(file.name))
+    groups = [f"--only={group}" for group in options.benchmarks]
+    benchmarks = bazel("run", "//tools/benchmarks", "--", *groups, stdout=subprocess.PIPE, text=True)
+
+    machine = ", ".join(f"{count} × {chip}" for chip, count in chips.items()) or "the emulator: no TPU chip was found"
+    print(f"\n{'=' * 80}\nRan on {machine}.\n\nTests: {counts}")
+    for label in failures:
+        print(f"  failed: {label}")
+    print(f"\nBenchmarks{', of which some failed' if benchmarks.returncode else ''}:\n{benchmarks.stdout}", end="")
+    sys.exit(1 if tests.returncode or benchmarks.returncode else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Installs each artifact into a new venv outside the checkout, and there runs `torch-tpu doctor` and minGPT.
+
+python3 tools/check_install.py bazel-bin/release/* git+file://$PWD
+
+It needs only the standard library. All the artifacts must install the same files.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+_EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+_LIST_FILES = "import importlib.metadata as m; print(*(f for f in m.files('torch-tpu') if '-info/' not in str(f)))"
+
+
+def check(artifact: str, folder: Path, system_site_packages: bool) -> set[str]:
+    """Returns the files that were installed."""
+    venv.create(folder, symlinks=True, system_site_packages=system_site_packages)
+    python = folder / "bin/python"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "TORCH_TPU_"))}
+    environment |= {"TORCH_TPU_CACHE_DIR": str(folder / "cache"), "TORCH_TPU_FALLBACK": "error"}
+
+    def run(*command: str | Path) -> str:
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{done.stdout}{done.stderr}\n{artifact}: `{' '.join(map(str, command))}` failed.")
+        return done.stdout
+
+    source = artifact if "://" in artifact else os.path.abspath(artifact)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", source, "absl-py", "tqdm")
+    shutil.copytree(_EXAMPLES, folder / "examples")
+    print(run(folder / "bin/torch-tpu", "doctor"), end="")
+    print(run(python, "-m", "examples.mingpt.train", "--steps=10").splitlines()[-1])
+    print(f"{artifact}: works", flush=True)
+    return set(run(python, "-c", _LIST_FILES).split())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("artifacts", nargs="+", help="a wheel, an sdist, a folder, or a URL that pip takes")
+    parser.add_argument("--system-site-packages", action="store_true", help="use this Python's torch, such as conda's")
+    options = parser.parse_args()
+    first: set[str] | None = None
+    for artifact in options.artifacts:
+        with tempfile.TemporaryDirectory() as folder:
+            files = check(artifact, Path(folder), options.system_site_packages)
+        first = first or files
+        if files != first:
+            sys.exit(f"{artifact} and {options.artifacts[0]} differ in these files: {sorted(files ^ first)}")
+
+
+if __name__ == "__main__":
+    main()
