@@ -13,6 +13,12 @@ from tests.support.process import run_script
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Each page runs in an empty folder, and as the only rank of any group that it joins.
+PROLOGUE = """
+import functools, os, torch.distributed as dist
+os.chdir({folder!r})
+dist.init_process_group = functools.partial(dist.init_process_group, store=dist.HashStore(), rank=0, world_size=1)
+"""
 
 
 def blocks(page):
@@ -30,7 +36,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
 def test_its_code_runs(page, tmp_path):
-    result = run_script(f"import os\nos.chdir({str(tmp_path)!r})\n{program(page)}", check=False)
+    result = run_script(PROLOGUE.format(folder=str(tmp_path)) + program(page), check=False)
 
     assert result.returncode == 0, result.stderr
 

@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.counting import counting
-from tests.support.parity import assert_close
+from tests.support.parity import assert_close, assert_matches_cpu
 
 BINARY = """add sub mul div floor_divide remainder fmod pow float_power copysign xlogy clamp_min clamp_max
 eq ne lt le gt ge"""
@@ -57,3 +57,7 @@ def test_parameters_of_distributions():
             draws = draw(number)
         compiles.append(counts["compiles"])
     assert compiles == [1, 0] and draws[-1].min() >= 0.41
+
+
+def test_addcmul_broadcasts():
+    assert_matches_cpu(torch.addcmul, torch.randn(3, 1, requires_grad=True), torch.randn(4), torch.randn(3, 4))
