@@ -1,0 +1,33 @@
+"""What the names of `torch.cuda` are on the device. `migrate` writes these, and `run` looks them up."""
+
+import re
+
+_IN_TORCH_TPU = """
+    Event Stream current_device current_stream default_stream device device_count empty_cache get_device_name
+    get_device_properties get_rng_state get_rng_state_all init initial_seed is_available is_bf16_supported
+    is_initialized manual_seed manual_seed_all max_memory_allocated mem_get_info memory_allocated
+    reset_peak_memory_stats seed set_device set_rng_state set_rng_state_all set_stream stream synchronize
+"""
+_IN_TORCH_ACCELERATOR = "max_memory_reserved memory_reserved memory_stats reset_accumulated_memory_stats"
+
+EQUIVALENTS = (
+    {name: f"torch.tpu.{name}" for name in _IN_TORCH_TPU.split()}
+    | {name: f"torch.accelerator.{name}" for name in _IN_TORCH_ACCELERATOR.split()}
+    | {
+        "OutOfMemoryError": "torch.OutOfMemoryError",
+        "StreamContext": "torch.tpu.stream",
+        "ipc_collect": "torch.tpu.empty_cache",
+        "max_memory_cached": "torch.accelerator.max_memory_reserved",
+        "memory_cached": "torch.accelerator.memory_reserved",
+        "reset_max_memory_allocated": "torch.tpu.reset_peak_memory_stats",
+        "reset_max_memory_cached": "torch.tpu.reset_peak_memory_stats",
+    }
+)
+SUBMODULES = ("memory", "random", "streams")  # They have some of the same names.
+GRAPHS = ("CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables")
+GRAPHS_FIX = "Call the step directly: the device already fuses it into one program. Or wrap it in torch.compile."
+
+
+def backend_for(backend: str) -> str:
+    """A process group's backend, such as "nccl" or "cpu:gloo,cuda:nccl", for the device."""
+    return re.sub(r"\bcuda:", "tpu:", re.sub(r"(?i)\bnccl\b", "tpu_dist", backend))

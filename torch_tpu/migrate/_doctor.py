@@ -1,0 +1,172 @@
+"""`torch-tpu doctor`. It imports no torch: the device is tried in another process, which may crash or hang."""
+
+import contextlib
+import fnmatch
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from _torch_tpu_autoload import find_chips
+from torch_tpu import _settings, _version
+from torch_tpu.migrate._report import Finding, Report
+
+PINS = {"torch": _version.TORCH_VERSION, "jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42.*"}
+
+_TIME_LIMIT = 300
+_COMPUTATION = """
+import json, torch, torch_tpu
+
+def step(device):
+    weight = torch.linspace(-1, 1, 64).view(8, 8).to(device).requires_grad_()
+    (weight @ weight).tanh().sum().backward()
+    return weight.grad.cpu()
+
+torch.testing.assert_close(step("tpu"), step("cpu"), rtol=1e-3, atol=1e-3)
+device = torch.tpu.get_device_properties()
+print(json.dumps({"name": device.name, "count": torch.tpu.device_count(), "memory_bytes": device.total_memory}))
+"""
+
+
+def installed(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _versions(versions: dict[str, str | None], on_chips: bool) -> Iterator[Finding]:
+    for name, wanted in PINS.items():
+        version, fix = versions[name], f"Run `pip install '{name}=={wanted}'`."
+        if version is None and name == "libtpu":
+            if on_chips and not os.environ.get("TPU_LIBRARY_PATH"):
+                yield Finding("no-libtpu", "This machine has TPU chips, but libtpu is not installed.", fix)
+        elif version is None:
+            yield Finding("wrong-version", f"{name} is not installed.", fix)
+        elif not any(fnmatch.fnmatch(version.partition("+")[0] + end, wanted) for end in ("", ".0")):
+            yield Finding("wrong-version", f"{name} {version} is installed, but this release needs {wanted}.", fix)
+
+
+def _bad_settings() -> Iterator[Finding]:
+    for setting in _settings.ALL:
+        try:
+            setting.get()
+        except ValueError as error:
+            yield Finding("bad-setting", str(error), f"Correct {setting.name}, or unset it.")
+
+
+def _holders(root: Path, files: Sequence[Path]) -> Iterator[tuple[int, str]]:
+    """The processes that have one of the files open, among those that this user may inspect."""
+    names = set(map(str, files))
+    for process in sorted(root.glob("proc/[0-9]*")):
+        with contextlib.suppress(OSError):
+            if any(os.path.realpath(link) in names for link in (process / "fd").iterdir()):
+                command = (process / "cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
+                yield int(process.name), command.strip()[:200]
+
+
+def _access(root: Path) -> Iterator[Finding]:
+    files = sorted([*root.glob("dev/accel[0-9]*"), *root.glob("dev/vfio/[0-9]*")])
+    if not files:
+        yield Finding(
+            "no-permission",
+            "This machine has TPU chips, but no /dev/accel* or /dev/vfio/* through which to open them.",
+            "Start the container with --privileged, or use a TPU VM image, which has the driver.",
+        )
+    locks = list(root.glob("tmp/libtpu_lockfile"))
+    if closed := " ".join(str(file) for file in files + locks if not os.access(file, os.R_OK | os.W_OK)):
+        yield Finding(
+            "no-permission", f"This user may not read and write {closed}.", f"Run `sudo chmod a+rw {closed}`."
+        )
+    for pid, command in _holders(root, files):
+        yield Finding(
+            "chip-busy",
+            f"Process {pid} ({command}) holds a chip, which only one process can open.",
+            f"Wait for it, end it with `kill {pid}`, or choose other chips with TPU_VISIBLE_CHIPS.",
+        )
+
+
+def _cache(folder: Path | None) -> Iterator[Finding]:
+    if folder is None:
+        return
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        yield Finding(
+            "cache-unwritable",
+            f"The cache at {folder} cannot be written, so every process will compile afresh.",
+            "Set TORCH_TPU_CACHE_DIR to a folder that you can write.",
+        )
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    with contextlib.suppress(OSError):  # Another process may be evicting.
+        for path in folder.rglob("*"):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def _compute() -> dict[str, Any] | Finding:
+    """The device's description, if it computes a gradient correctly."""
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | {"PYTHONPATH": paths, "TORCH_TPU_CACHE_DIR": ""}
+    command = [sys.executable, "-P", "-c", _COMPUTATION]
+    try:
+        result = subprocess.run(command, env=environment, capture_output=True, errors="replace", timeout=_TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+        return Finding(
+            "computation-failed",
+            f"A small computation did not finish in {_TIME_LIMIT} seconds.",
+            "On a slice of several hosts, libtpu waits for them all: run this on each at the same time.",
+        )
+    if result.returncode == 0:
+        return json.loads(result.stdout.splitlines()[-1])
+    said = "\n".join(line for line in result.stderr.splitlines()[-12:] if line and not line.startswith((" ", "Trace")))
+    if "already in use" in said or "Device or resource busy" in said:
+        return Finding("chip-busy", said, "Find the process with `sudo lsof -w /dev/accel* /dev/vfio/*`, and end it.")
+    return Finding(
+        "computation-failed",
+        f"A small computation ended with status {result.returncode}: {said}",
+        "Do as the message says. If it names a missing module or symbol, install this package again.",
+    )
+
+
+def doctor(root: Path = Path("/")) -> Report:
+    versions = {"python": platform.python_version(), "torch-tpu": _version.__version__} | {
+        n: installed(n) for n in PINS
+    }
+    chips = find_chips(str(root / "sys/bus/pci/devices"))
+    chosen = os.environ.get(_settings.PLATFORM.name) or ("tpu" if chips else "cpu")
+    on_chips = chosen == "tpu" and bool(chips)
+    findings = [*_versions(versions, on_chips), *_bad_settings()]
+    if on_chips:
+        findings += _access(root)
+    elif chosen == "tpu":
+        message = "TORCH_TPU_PLATFORM=tpu, but this machine has no TPU chip."
+        findings.append(Finding("no-chip", message, "Unset it, or set it to cpu, for the emulator."))
+
+    device = None if findings else _compute()
+    if isinstance(device, Finding):
+        findings.append(device)
+        device = None
+
+    folder = None
+    with contextlib.suppress(ValueError):
+        folder = _settings.CACHE_DIR.get()
+    findings += _cache(folder)
+    size = _bytes_in(folder) if folder else 0
+
+    rows = {name: version or "not installed" for name, version in versions.items()} | {
+        "chips": f"{len(chips)} x {chips[0]}" if chips else "none",
+        "platform": "cpu (the emulator)" if chosen == "cpu" else chosen,
+        "cache": f"{folder} ({size / 2**20:.1f} MiB)" if folder else "off",
+        "computation": f"correct on {device['name']}" if device else "not completed",
+    }
+    cache = {"path": str(folder), "bytes": size} if folder else None
+    facts = {"versions": versions, "chips": chips, "platform": chosen, "cache": cache, "device": device}
+    return Report(findings, facts, "\n".join(f"{name:<12}{value}" for name, value in rows.items()))
