@@ -23,6 +23,7 @@ from torch_tpu.device._memory import (
     reset_peak_memory_stats,
 )
 from torch_tpu.device._modes import EagerMode, Precision, eager_mode, get_eager_mode, precision, set_eager_mode
+from torch_tpu.device._planning import plan
 from torch_tpu.device._random import (
     get_rng_state,
     get_rng_state_all,
@@ -67,6 +68,7 @@ __all__ = [
     "mem_get_info",
     "memory_allocated",
     "metrics",
+    "plan",
     "precision",
     "reset_peak_memory_stats",
     "seed",

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_tpu import _C
+from torch_tpu.device import _startup
+from torch_tpu.distributed._planned_world import PlannedWorld
 from torch_tpu.distributed._transfers import Transfer
 from torch_tpu.distributed._world import World
 from torch_tpu.lowering.ops.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, REDUCE_SCATTER
@@ -23,7 +25,9 @@ def create_backend(options: Any) -> Any:
     ranks = tuple(options.global_ranks_in_group or range(options.group_size))
     timeout = options.timeout.total_seconds()
     if is_default or _world is None or not _world.is_open:
-        _world = World(options.store, ranks[options.group_rank], ranks, timeout)
+        rank = ranks[options.group_rank]
+        is_planned = _C.is_started() and _startup.backend().is_planning
+        _world = PlannedWorld(rank, ranks, timeout) if is_planned else World(options.store, rank, ranks, timeout)
     group = Group(_world, ranks, _world.admit(ranks, timeout))
     return _C.Backend(options.group_rank, len(ranks), options.timeout, group)
 

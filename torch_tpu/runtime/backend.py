@@ -33,6 +33,7 @@ class Backend:
         self.run = self.executor.run
         self.wait = self.executor.wait
         self.capacity = self.client.capacity
+        self.is_planning = False
         self._fallbacks: set[str] = set()
         register_ops()
         atexit.register(self._finish)

@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from torch_tpu.runtime.program import Interface, Program
 
 _TPU_OPTIONS = ("xla_tpu_", "xla_jf_", "xla_sc_")
 
+observers: list[Callable[[Graph, Variant], None]] = []  # Shown each program before it is compiled.
+
 
 class RefusedByTarget(RuntimeError):
     """The program runs here, but the compiler of TORCH_TPU_VERIFY_TARGET refuses it."""
@@ -36,6 +38,10 @@ def _source_digest() -> str:
     for path in sorted(package.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def options_of(graph: Graph) -> dict[str, Any]:
+    return {name: value for node in graph.nodes for name, value in node.signature.options.items()}
 
 
 class Compiler:
@@ -71,7 +77,7 @@ class Compiler:
         return future.result()
 
     def _build(self, key: str, graph: Graph, variant: Variant, device: int) -> tuple[Program, bool]:
-        wanted = {name: value for node in graph.nodes for name, value in node.signature.options.items()}
+        wanted = options_of(graph)
         # The emulator does not know the TPU compiler's options, and a script must run on both.
         on_tpu = self._client.target.platform == "tpu"
         options = {name: value for name, value in wanted.items() if on_tpu or not name.startswith(_TPU_OPTIONS)}
@@ -91,6 +97,8 @@ class Compiler:
                 (dump / f"{metrics.snapshot()['traces']:04}-{key[:12]}.mlir").write_text(str(lowered.module))
             executable, working_bytes = None, 0
             if variant.outputs or lowered.checks or any(node.signature.has_effect for node in graph.nodes):
+                for observer in observers:
+                    observer(graph, variant)
                 self._verify(graph, variant, wanted)
                 executable = self._client.compile(lowered.module, device, options, lowered.ranks)
                 working_bytes = pjrt.working_bytes(executable)

@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Event(NamedTuple):
     detail: str
 
 
+listeners: list[Callable[[Event], None]] = []  # Told of each event as it happens.
 _counts: Lru[Event, int] = Lru(1000)
 _lock = threading.Lock()
 
@@ -76,6 +78,8 @@ def record(kind: str, site: Site, detail: str = "") -> None:
     event = Event(kind, site, detail)
     with _lock:
         _counts.put(event, (_counts.get(event) or 0) + 1)
+    for listener in listeners:
+        listener(event)
 
 
 def report() -> str:

@@ -28,11 +28,11 @@ def _is_short_of_mappings() -> bool:
 
 
 class Executor:
-    def __init__(self, client: pjrt.Client) -> None:
-        self.launcher = Launcher(client)
+    def __init__(self, client: pjrt.Client, compiler: Compiler | None = None, launcher: Launcher | None = None) -> None:
+        self.launcher = launcher or Launcher(client)
         self.families: Lru[tuple[bytes, int], Family] = Lru(_MAX_FAMILIES)
         self._client = client
-        self._compiler = Compiler(client)
+        self._compiler = compiler or Compiler(client)
         self._growth = Growth()
         self._recompiles = Recompiles()
         self._whole_failed: Fault | None = None  # A graph that was halved, until one of its ops is found to blame.

@@ -1,7 +1,6 @@
 """Launches programs, and follows each until it has finished. All of it runs under the launch lock."""
 
 import collections
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from torch_tpu.runtime import metrics, pjrt
 from torch_tpu.runtime.faults import Fault
 from torch_tpu.runtime.peers import Watchdog, order
 from torch_tpu.runtime.program import Program
+from torch_tpu.runtime.scalars import Scalars
 
 # Enough for the host to record a step while the device runs the last, and few enough to bound their memory.
 _MAX_IN_FLIGHT = 3
@@ -19,6 +19,7 @@ class Launcher:
     def __init__(self, client: pjrt.Client) -> None:
         self.watchdog = Watchdog()
         self._client = client
+        self._scalars = Scalars(client)
         self._in_flight: collections.deque[tuple[Program, _C.Trail, float | None]] = collections.deque()
         self._lost: dict[int, Fault] = {}  # The values that faults have reached, while launches may have read them.
         self._unreported: Fault | None = None
@@ -41,14 +42,14 @@ class Launcher:
         try:
             self.watchdog.check()
             run = self._client.runner(program.executable, ranks)
-            graph.launch(run, program.ports, self._scalars(graph, program), trail)
+            graph.launch(run, program.ports, self._scalars.of(graph, program), trail)
         except RuntimeError as error:
             self.fail(graph, self._execution_fault(program, error))
         metrics.count("executions")
         metrics.count("donated_buffers", len(program.variant.donations))
 
     def fail(self, graph: _C.Graph, fault: Fault) -> None:
-        self._unreported = self._unreported or fault
+        self.note(fault)
         graph.fail(fault)
 
     def note(self, fault: Fault) -> None:
@@ -64,14 +65,6 @@ class Launcher:
         fault, self._unreported = self._unreported, None
         if fault is not None:
             fault.throw()
-
-    def _scalars(self, graph: _C.Graph, program: Program) -> list[pjrt.Buffer]:
-        arrays: list[Any] = []
-        if len(program.runtime_ints):
-            arrays.append(np.frombuffer(graph.ints, np.int64)[program.runtime_ints])
-        for dtype in program.interface.float_dtypes:
-            arrays.append(np.frombuffer(graph.narrow_floats if dtype == "float32" else graph.floats, dtype))
-        return [self._client.upload(graph.device, array) for array in arrays]
 
     def _retire(self) -> None:
         program, trail, timeout = self._in_flight[0]

@@ -32,6 +32,7 @@ class Order:
         self.lock = threading.RLock()
         self.fusing = 0  # How many spmd_safe blocks are open. Autograd's threads must see it too.
         self.timeout = 0.0  # Of the collective that was recorded last.
+        self.is_planned = False  # The group was made inside torch.tpu.plan.
         self._default_timeout = 0.0
         self._token: torch.Tensor | None = None
         self._settle: Callable[[], None] = lambda: None
@@ -41,10 +42,13 @@ class Order:
     def is_started(self) -> bool:
         return self._token is not None
 
-    def start(self, timeout: float, settle: Callable[[], None]) -> None:
+    def start(self, timeout: float, settle: Callable[[], None], is_planned: bool = False) -> None:
         """`settle` launches the sends and receives that have been posted."""
         self._token = torch.ones(_TOKEN_SIZE, dtype=torch.int32, device="cpu").to("tpu")
-        self._default_timeout, self._settle = timeout, settle
+        self._default_timeout, self._settle, self.is_planned = timeout, settle, is_planned
+
+    def stop(self) -> None:
+        self._token, self.is_planned = None, False
 
     @contextlib.contextmanager
     def turn(self, device: int, timeout: float | None = None, *, is_transfer: bool = False) -> Iterator[torch.Tensor]:

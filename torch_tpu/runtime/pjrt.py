@@ -36,7 +36,9 @@ def _placement(devices: Sequence[Any], overrides: Mapping[str, Any]) -> tuple[An
     options.num_replicas = len(devices)
     options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id] for device in devices]))
     # With excess precision, fusing would change where bfloat16 is rounded.
-    options.env_option_overrides = list({"xla_allow_excess_precision": False, **overrides}.items())
+    flags = {"xla_allow_excess_precision": False, **overrides}
+    options.executable_build_options.exec_time_optimization_effort = flags.pop("exec_time_optimization_effort", 0.0)
+    options.env_option_overrides = list(flags.items())
     return _jax.DeviceList(tuple(devices)), options
 
 
@@ -235,7 +237,7 @@ def open_client(device_count: int) -> Client:
 class TpuCompiler:
     """The real TPU compiler, for a chip that this machine need not have."""
 
-    def __init__(self, chip: str) -> None:
+    def __init__(self, chip: str, topology: str | None = None) -> None:
         if xla_bridge.get_tpu_library_path() is None:
             raise RuntimeError(f"Compiling for {chip} needs the TPU compiler, but {_NO_LIBTPU}")
         if not find_chips():
@@ -246,8 +248,9 @@ class TpuCompiler:
             os.environ.setdefault("TPU_WORKER_ID", "0")
             os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Its lock file guards chips, and there are none.
         self.target = Target("tpu", chip)
-        self.version = f"{chip} {_libtpu_version()}"
-        self.devices = xla_bridge.make_pjrt_tpu_topology(_settings.TOPOLOGIES[chip])._make_compile_only_devices()
+        topology = topology or _settings.TOPOLOGIES[chip]
+        self.version = f"{topology} {_libtpu_version()}"
+        self.devices = xla_bridge.make_pjrt_tpu_topology(topology)._make_compile_only_devices()
 
     def compile(self, module: Any, options: Mapping[str, Any], ranks: Sequence[int] = ()) -> Executable:
         if max(ranks, default=0) >= len(self.devices):

@@ -5,6 +5,7 @@
 
 #include "torch_tpu/csrc/aten/arguments.h"
 #include "torch_tpu/csrc/aten/copy.h"
+#include "torch_tpu/csrc/aten/observer.h"
 #include "torch_tpu/csrc/aten/parameter_cuts.h"
 #include "torch_tpu/csrc/aten/plan_cache.h"
 #include "torch_tpu/csrc/aten/tensors.h"
@@ -117,6 +118,8 @@ std::shared_ptr<const CallPlan> Record(const c10::OperatorHandle& op, const OpPl
   }
   if (computes) {
     node.signature = plan;
+    const auto observe = op_observer.load(std::memory_order_relaxed);
+    if (observe != nullptr && !node.results.empty() && Capture::Current() == nullptr) observe(node.results[0].get());
     const std::lock_guard lock(GraphLock());
     Append(device, std::move(node));
   }

@@ -3,9 +3,11 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/flat_hash_map.h>
 
 #include "torch_tpu/csrc/device/devices.h"
 #include "torch_tpu/csrc/device/plain_dispatch.h"
+#include "torch_tpu/csrc/device/set_aside.h"
 #include "torch_tpu/csrc/graph/capture.h"
 #include "torch_tpu/csrc/graph/pending.h"
 #include "torch_tpu/csrc/graph/view.h"
@@ -19,12 +21,15 @@ std::atomic<uintptr_t> next_address = uintptr_t{1} << 57;  // Above any real add
 struct Usage {
   std::atomic<int64_t> current = 0;
   std::atomic<int64_t> peak = 0;
+  int64_t peak_set_aside = 0;
 };
 std::array<Usage, kMaxDevices> usage;
 
 // A storage in the ring of all that exist.
 struct CountedState : StorageState {
   int64_t counted_bytes = 0;  // None for a storage made while capturing: its memory is never allocated.
+  std::unique_ptr<StorageState> set_aside;
+  bool was_planned = false;  // Made in a plan that has ended, and not overwritten since.
   CountedState* previous = this;
   CountedState* next = this;
 };
@@ -140,6 +145,41 @@ void StorageState::Assign(Contents next) {
   contents = std::move(next);
   untyped = false;
   staged.reset();
+  static_cast<CountedState*>(this)->was_planned = false;
+}
+
+std::vector<ValuePtr> SetContentsAside() {
+  const std::lock_guard graph(GraphLock());
+  const std::lock_guard lock(ring_lock);
+  for (Usage& device : usage) device.peak_set_aside = device.peak;
+  ska::flat_hash_map<const Value*, ValuePtr> shared;
+  std::vector<ValuePtr> stand_ins;
+  for (CountedState* state = ring->next; state != ring; state = state->next) {
+    if (state->was_planned) continue;
+    state->set_aside = std::make_unique<StorageState>(*state);
+    const ValuePtr& value = state->set_aside->contents.value;
+    if (!value || value->state() != Value::State::kReady) continue;
+    // A value that was also held aside could never be donated, and a plan would count it twice.
+    ValuePtr& stand_in = shared[value.get()];
+    if (!stand_in) stand_in = stand_ins.emplace_back(c10::make_intrusive<Value>(value->type()));
+    state->Assign({state->contents.type, stand_in});
+  }
+  return stand_ins;
+}
+
+void RestoreContents() {
+  const std::lock_guard graph(GraphLock());
+  const std::lock_guard lock(ring_lock);
+  for (CountedState* state = ring->next; state != ring; state = state->next) {
+    if (const auto kept = std::move(state->set_aside)) {
+      static_cast<StorageState&>(*state) = std::move(*kept);
+    } else if (state->contents.type->nbytes > 0) {
+      state->Assign({state->contents.type, {}});
+      state->was_planned = true;
+      usage[state->device].current -= std::exchange(state->counted_bytes, 0);
+    }
+  }
+  for (Usage& device : usage) device.peak = device.peak_set_aside;
 }
 
 c10::Storage NewStorage(c10::DeviceIndex device, Contents contents) {
@@ -151,7 +191,10 @@ void ResizeStorage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const size_t old_nbytes = storage.nbytes();
   if (nbytes == old_nbytes) return;
-  const StorageState& state = StorageState::Of(storage);
+  const auto& state = static_cast<const CountedState&>(StorageState::Of(storage));
+  TORCH_CHECK(!state.set_aside || old_nbytes == 0,
+              "A tensor from before torch.tpu.plan cannot be resized inside it, as it would lose its values. Make the "
+              "tensor, or the model that it belongs to, inside the block.");
   const c10::Storage other(c10::Storage::use_byte_size_t(), nbytes, AllocateBytes(state.device, nbytes), allocator);
   const auto kept = static_cast<int64_t>(std::min(nbytes, old_nbytes));
   if (kept > 0 && (state.contents.value || state.staged)) {
@@ -172,6 +215,9 @@ Contents ReadContents(const at::TensorBase& tensor) {
   const auto nbytes = static_cast<int64_t>(storage.nbytes());
   TORCH_CHECK(tensor.numel() == 0 || (tensor.storage_offset() + Span(tensor)) * tensor.element_size() <= nbytes,
               "A tensor of sizes ", tensor.sizes(), " reaches beyond its storage of ", nbytes, " bytes.");
+  TORCH_CHECK(!static_cast<CountedState&>(state).was_planned,
+              "This tensor was made inside torch.tpu.plan, where nothing is computed, so it has no values. Make it "
+              "again outside the block. Gradients and an optimizer's state from the block are such tensors too.");
   std::unique_lock lock(GraphLock());
   if (const auto staged = state.staged) {
     lock.unlock();

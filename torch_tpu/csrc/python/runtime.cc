@@ -1,6 +1,8 @@
 // The runtime, which is Python, as the graph layer sees it; and graphs as Python sees them.
 #include "torch_tpu/csrc/graph/runtime.h"
 
+#include "torch_tpu/csrc/aten/observer.h"
+#include "torch_tpu/csrc/device/set_aside.h"
 #include "torch_tpu/csrc/python/bridge.h"
 
 namespace torch_tpu {
@@ -100,6 +102,27 @@ std::vector<uintptr_t> StorageIds(const std::vector<Value*>& values) {
   return ids;
 }
 
+std::vector<uintptr_t> ResultIds(const Graph& graph) {
+  std::vector<uintptr_t> ids;
+  for (const Value* value : graph.results) ids.push_back(reinterpret_cast<uintptr_t>(value));
+  return ids;
+}
+
+py::list InputBuffers(const Graph& graph) {
+  py::list buffers;
+  for (const Value* value : graph.inputs) buffers.append(FromHandle(value->handle()));
+  return buffers;
+}
+
+void NoteOp(const Value* result) { Callback().backend().attr("note_op")(reinterpret_cast<uintptr_t>(result)); }
+
+// `make` gives the handle of a stand-in, from its dtype and shape.
+void SetAside(const py::function& make) {
+  for (const ValuePtr& value : SetContentsAside()) {
+    value->Settle(Value::State::kReady, ToHandle(make(*ToPython(*value->type()))));
+  }
+}
+
 py::list Signatures(const Graph& graph) {
   py::list signatures;
   for (const Node& node : graph.nodes) signatures.append(FromHandle(node.signature->payload));
@@ -117,6 +140,10 @@ py::bytes Recomputed(const Graph& graph) {
 void BindRuntime(py::module_& module) {
   SetRuntime(new PythonRuntime);
   module.attr("UNDEFINED") = Graph::kUndefined;
+
+  module.def("set_contents_aside", SetAside);
+  module.def("restore_contents", RestoreContents);
+  module.def("observe_ops", [](bool observed) { op_observer = observed ? NoteOp : nullptr; });
 
   py::class_<Ports>(module, "Ports").def(py::init<std::vector<size_t>, std::vector<size_t>>());
 
@@ -146,6 +173,8 @@ void BindRuntime(py::module_& module) {
       .def("recomputed", Recomputed)
       .def("input_storages", [](const Graph& graph) { return StorageIds(graph.inputs); })
       .def("result_storages", [](const Graph& graph) { return StorageIds(graph.results); })
+      .def("input_buffers", InputBuffers)
+      .def("result_ids", ResultIds)
       .def("launch", Launch)
       .def("fail", Fail)
       .def("skip", [](Graph& graph) { graph.done = true; })

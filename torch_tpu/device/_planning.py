@@ -1,0 +1,73 @@
+"""`torch.tpu.plan`."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_tpu.device import _startup
+from torch_tpu.runtime.peers import order
+from torch_tpu.runtime.planning.chips import Slice, find_slice
+from torch_tpu.runtime.planning.ledger import Ledger
+from torch_tpu.runtime.planning.report import Report
+
+
+@contextlib.contextmanager
+def _as_first_rank(target: Slice) -> Iterator[None]:
+    """The process is rank 0 of a group that has no other member, with the variables that torchrun would set."""
+    from unittest import mock
+
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # It serves the CPU's tensors.
+    initialize = dist.init_process_group
+
+    def join(*_: Any, **__: Any) -> None:
+        if not dist.is_initialized():
+            initialize("cpu:fake,tpu:tpu_dist", store=dist.HashStore(), rank=0, world_size=target.ranks)
+
+    size = str(target.ranks)
+    with contextlib.ExitStack() as undo:
+        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}.items():
+            if name in os.environ:
+                undo.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                undo.callback(os.environ.pop, name, None)
+            os.environ[name] = value
+        # A script's own call would wait for the other ranks, or be refused as the second.
+        undo.enter_context(mock.patch.object(dist, "init_process_group", join))
+        join()
+        yield
+
+
+def _leave_planned_group() -> None:
+    if order.is_planned:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        order.stop()
+
+
+@contextlib.contextmanager
+def _plan(target: Slice) -> Iterator[Report]:
+    from torch_tpu.runtime.planning.session import planning
+
+    if target.ranks > 1 and dist.is_initialized():
+        raise RuntimeError(
+            f'torch.tpu.plan("{target.name}") makes a process group of its own, but there is one already. Call '
+            "init_process_group inside the block, or not at all."
+        )
+    ledger = Ledger()
+    with planning(_startup.backend(), _startup.usable_devices(), target, ledger), contextlib.ExitStack() as undo:
+        undo.callback(_leave_planned_group)
+        if target.ranks > 1:
+            undo.enter_context(_as_first_rank(target))
+        yield Report(target, ledger)
+
+
+def plan(chip: str) -> contextlib.AbstractContextManager[Report]:
+    """Compiles a block's programs for a chip, such as "v6e", or for one rank of a slice, such as "v6e-8".
+
+    Nothing is run, and a host read gives zeros. The report says whether the block fits, and estimates its time.
+    """
+    return _plan(find_slice(chip))

@@ -1,0 +1,101 @@
+"""Asks the TPU compiler what a program would cost."""
+
+import dataclasses
+import functools
+import json
+import math
+import re
+
+import jax
+
+from torch_tpu.lowering.ir import Graph
+from torch_tpu.lowering.module import Variant, lower
+from torch_tpu.runtime import pjrt
+from torch_tpu.runtime.compiler import Compiler, options_of
+from torch_tpu.runtime.planning.chips import Slice
+from torch_tpu.runtime.planning.ledger import Cost, Tensor
+from torch_tpu.runtime.program import Interface, Program
+
+_OPTIONS = {
+    # At its usual effort the compiler spends seconds on the code of each large matmul, and hours on a large model.
+    "exec_time_optimization_effort": -1.0,
+    # A program that is too large is then compiled all the same, which shows by how much.
+    "xla_tpu_no_crash_on_oom": True,
+}
+_LARGEST = 5
+_INSTRUCTION = re.compile(r"  (?:ROOT )?(%\S+) = ([a-z]+)(\d*)(\w*)\[([\d,]*)\]\S* ([\w-]+)\(")
+_KINDS = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex", "pred": "bool"}
+
+
+def _largest_temporaries(executable: pjrt.Executable) -> list[Tensor]:
+    """Of the arrays that pass between the program's fusions. What stays inside a fusion takes no memory."""
+    lines = executable.hlo_modules()[0].to_string().rpartition("\nENTRY ")[2].splitlines()
+    outputs = {name for line in lines if line.startswith("  ROOT ") for name in re.findall(r"%[\w.-]+", line)}
+    found = set()
+    for line in lines:
+        match = _INSTRUCTION.match(line)
+        if match and match[1] not in outputs and match[6] not in ("parameter", "bitcast", "constant"):
+            _, kind, bits, variant, sizes, opcode = match.groups()
+            shape = tuple(int(size) for size in sizes.split(",") if size)
+            ops = re.findall(r"jit\((\w+)\.(\w+)\)", line)
+            origin = "::".join(ops[-1]) if ops else opcode
+            found.add(
+                Tensor(_KINDS.get(kind, kind) + bits + variant, shape, math.prod(shape) * int(bits or 8) // 8, origin)
+            )
+    return sorted(found, key=lambda tensor: (-tensor.bytes, tensor))[:_LARGEST]
+
+
+class Estimator(Compiler):
+    """Its programs have a `Cost` in place of an executable."""
+
+    def __init__(self, client: pjrt.Client, target: Slice) -> None:
+        super().__init__(client)
+        self._slice = target
+        self._tpu = pjrt.TpuCompiler(target.chip.name, target.topology)
+        self._costs: dict[str, Cost] = {}
+
+    @functools.cached_property
+    def _versions(self) -> tuple[object, ...]:
+        return *super()._versions, "plan", self._tpu.version
+
+    def program(self, graph: Graph, shapes: bytes, variant: Variant, device: int) -> tuple[Program, bool]:
+        # XLA would drop all of `model(x)` if its result went unused, as it well may where it has no values.
+        last = graph.nodes[-1].results
+        if not set(last) & set(variant.outputs):
+            variant = variant._replace(outputs=(*variant.outputs, *last))
+        return super().program(graph, shapes, variant, device)
+
+    def _build(self, key: str, graph: Graph, variant: Variant, device: int) -> tuple[Program, bool]:
+        if key not in self._costs:
+            if entry := self._disk.load(key):
+                fields = json.loads(entry[0])
+                tensors = [Tensor(dtype, tuple(shape), *rest) for dtype, shape, *rest in fields.pop("temporaries")]
+                self._costs[key] = Cost(**fields, temporaries=tensors)
+            else:
+                with jax.default_device(self._client.device(device)):
+                    cost = self._costs[key] = self._estimate(graph, variant)
+                self._disk.store(key, json.dumps(dataclasses.asdict(cost)).encode(), b"")
+        return Program(graph, variant, Interface([], [], [], 0), self._costs[key]), False
+
+    def _estimate(self, graph: Graph, variant: Variant) -> Cost:
+        lowered = lower(graph, variant, self._tpu.target)
+        try:
+            executable = self._tpu.compile(lowered.module, _OPTIONS | options_of(graph), lowered.ranks)
+        except RuntimeError as error:
+            # Even with that option, no one array may be larger than the chip's memory.
+            match = re.search(r"Allocation \(size=(\d+)\) would exceed memory .*\.hbm", str(error))
+            if match is None:
+                raise
+            held = sum(view.storage_nbytes for view in (*graph.inputs, *(graph.results[i] for i in variant.outputs)))
+            held -= sum(graph.inputs[source].storage_nbytes for source, _ in variant.donations)
+            extra = int(match[1]) if held < int(match[1]) else 0
+            return Cost(held + extra, extra, 0, 0, 0, [], f"one of its arrays takes {int(match[1]):,} bytes")
+        analysis, chip = executable.cost_analysis(), self._slice.chip
+        flops, accessed = (max(analysis.get(name, 0), 0) for name in ("flops", "bytes accessed"))
+        # The compiler's time is the sum of each op's bound. It counts -1 for an op that it has no model of.
+        seconds = max(
+            analysis.get("optimal_seconds", 0), flops / chip.flops_per_second, accessed / chip.bytes_per_second
+        )
+        temporary = executable.get_compiled_memory_stats().temp_size_in_bytes
+        largest = _largest_temporaries(executable) if temporary else []
+        return Cost(pjrt.working_bytes(executable), temporary, flops, accessed, seconds, largest)
