@@ -36,9 +36,29 @@ class _Finder:
         return spec
 
 
+def _when_finished(spec: ModuleSpec, callback: Callable[[], None]) -> None:
+    """It is too late for a finder. But the last thing that importlib does, even on failure, is to clear this flag."""
+    kind = type(spec)
+
+    def set_attribute(self: ModuleSpec, name: str, value: object) -> None:
+        kind.__setattr__(self, name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = kind
+            callback()
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
+
+
 def after_import(name: str, callback: Callable[[], None]) -> None:
-    """Calls `callback` now if the module is loaded, or else straight after its import."""
-    if name in sys.modules:
-        callback()
-    else:
+    """Calls `callback` now if the module is loaded, or else straight after its import.
+
+    That import may be under way: a library's `import torch` is what loads this package.
+    """
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    if module is None:
         sys.meta_path.insert(0, _Finder(name, callback))
+    elif spec is not None and getattr(spec, "_initializing", False):
+        _when_finished(spec, lambda: after_import(name, callback))
+    else:
+        callback()
