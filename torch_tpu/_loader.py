@@ -6,6 +6,7 @@ from torch_tpu import _C, _settings, device
 from torch_tpu._import_hook import after_import
 from torch_tpu.device import _startup
 from torch_tpu.distributed import _registration as _process_group
+from torch_tpu.integrations import _registration as _adapters
 
 
 def load() -> None:
@@ -21,6 +22,7 @@ def load() -> None:
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     _process_group.register()
     after_import("torch._dynamo", _register_compiler)
+    _adapters.register()
 
 
 def _register_compiler() -> None:

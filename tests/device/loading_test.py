@@ -31,6 +31,7 @@ def test_loading_is_light_and_the_emulator_says_so_once_and_leaves_jax_alone():
         torch.ones(1, requires_grad=True).sum().backward()
         assert torch.tpu.device_count() == 3 and not torch.tpu.is_initialized()
         assert not {"jax", "jaxlib", "torch._dynamo", "sympy"} & set(sys.modules)
+        assert not {"accelerate", "lightning", "safetensors", "transformers"} & set(sys.modules)
 
         x = torch.ones(2, dtype=torch.float64, device="tpu:2", requires_grad=True)
         x.sum().backward()

@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import re
-import socket
 import subprocess
 import sys
 import textwrap
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.distributed.ranks import BOTH_BACKENDS, QUICK_COMPILES, Ranks, join
+from tests.distributed.ranks import BOTH_BACKENDS, QUICK_COMPILES, Ranks, free_port, join
 from tests.support.process import environment, run_script
 
 
@@ -132,11 +131,6 @@ def test_spawned_workers_choose_their_devices_before_they_join(tmp_path):
             torch.multiprocessing.spawn(work, nprocs=2)
     """
     run_script(script, TORCH_TPU_CPU_DEVICES=None)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def torchrun(port, *arguments):

@@ -5,6 +5,7 @@ import datetime
 import multiprocessing
 import multiprocessing.connection
 import os
+import socket
 import tempfile
 import time
 import traceback
@@ -19,6 +20,11 @@ QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitte
 # Importing these takes most of the time that a rank needs to start, so it is done once, before the ranks are forked.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["jax", "pytest", "torch", "torch._dynamo", "torch.distributed.fsdp"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _serve(connection, environment):
