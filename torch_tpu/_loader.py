@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_tpu import _C, _settings, device
+from torch_tpu import _C, _settings, device, pallas
 from torch_tpu._import_hook import after_import
 from torch_tpu.device import _startup
 from torch_tpu.distributed import _registration as _process_group
@@ -20,6 +20,7 @@ def load() -> None:
     torch._register_device_module("tpu", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
+    device.pallas = pallas  # type: ignore[attr-defined]
     _process_group.register()
     after_import("torch._dynamo", _register_compiler)
     _adapters.register()
