@@ -1,4 +1,4 @@
-"""What `import torch` runs. It stands outside the package because importing the package registers the device."""
+"""The entry points. They stand outside the package because importing the package registers the device."""
 
 import glob
 import importlib
@@ -29,7 +29,21 @@ def find_chips(pci_root: str = "/sys/bus/pci/devices") -> list[str]:
     return [_TPU_PCI_DEVICES[device] for device in ids if device in _TPU_PCI_DEVICES]
 
 
+def _is_wanted() -> bool:
+    return bool(os.environ.get("TORCH_TPU_PLATFORM") or find_chips())
+
+
 def autoload() -> None:
     """Registers the device where it is wanted. Elsewhere it must not become the accelerator that libraries pick."""
-    if os.environ.get("TORCH_TPU_PLATFORM") or find_chips():
+    if _is_wanted():
         importlib.import_module("torch_tpu")
+
+
+def vllm_platform() -> str | None:
+    """The class of vLLM's platform, where the device is wanted."""
+    return "torch_tpu.integrations._vllm.platform.TpuPlatform" if _is_wanted() else None
+
+
+def sglang_platform() -> str | None:
+    """The class of SGLang's platform, where the device is wanted."""
+    return "torch_tpu.integrations._sglang.platform.TpuPlatform" if _is_wanted() else None

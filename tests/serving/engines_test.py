@@ -1,0 +1,34 @@
+"""Runs engine_checks.py. SERVING_ENV_VLLM and SERVING_ENV_SGLANG name the folders that tools/serving_env made."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.serving.engines import ENGINES, LOOPBACK, MODEL
+from tests.support.process import environment
+
+pytestmark = pytest.mark.manual
+
+# SGLang listens on every interface, so the checks get a network of their own. This turns its loopback on.
+START = """
+import fcntl, socket, struct, sys, pytest
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_engine(engine):
+    variable = f"SERVING_ENV_{engine.upper()}"
+    assert variable in os.environ, f"Run `tools/serving_env {engine} DIR`, and set {variable} to DIR."
+    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
+    checks = [Path(__file__).with_name("engine_checks.py"), "-v", "-rP", "-p", "no:cacheprovider", "-k", engine]
+    # A whole model needs LLVM's optimisations, which conftest.py would turn off.
+    variables = environment(**LOOPBACK, XLA_FLAGS="")
+    assert subprocess.run([*unshare, sys.executable, "-c", START, *checks], env=variables).returncode == 0
