@@ -8,7 +8,7 @@ import torch
 from jax import Array
 
 from torch_tpu.lowering.dtypes import convert, opmath, widen
-from torch_tpu.lowering.ops.templates import require, require_floating
+from torch_tpu.lowering.ops.arguments import require, require_floating
 from torch_tpu.lowering.registry import Promotion, Scalar, aten, decomposition, rule
 
 

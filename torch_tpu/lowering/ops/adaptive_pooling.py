@@ -10,9 +10,11 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import widen
+from torch_tpu.lowering.ops.arguments import require, require_floating
 from torch_tpu.lowering.ops.pooling import NO_POSITION, first_maximum, lowest, plane_positions, scatter_to_maxima
 from torch_tpu.lowering.ops.static_gather import Taps, take
-from torch_tpu.lowering.ops.templates import empty, like_second, require, require_floating, transposed
+from torch_tpu.lowering.ops.templates import empty, like_second
+from torch_tpu.lowering.ops.transposition import transposed
 from torch_tpu.lowering.registry import Template, aten, rule
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, is_float, opmath
-from torch_tpu.lowering.ops.factories import check_fill
+from torch_tpu.lowering.ops.arguments import check_fill
 from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, kernel, rule, rules
 
 rules(

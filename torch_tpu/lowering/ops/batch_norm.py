@@ -8,7 +8,8 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, opmath, widen
-from torch_tpu.lowering.ops.templates import empty, like, like_second, require, require_floating
+from torch_tpu.lowering.ops.arguments import require, require_floating
+from torch_tpu.lowering.ops.templates import empty, like, like_second
 from torch_tpu.lowering.registry import Scalar, Template, aten, decomposition, rule
 
 Tensor = torch.Tensor

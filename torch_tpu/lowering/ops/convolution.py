@@ -11,8 +11,10 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import on_tpu
 from torch_tpu.lowering.dtypes import is_exact, opmath, widen
+from torch_tpu.lowering.ops.arguments import per_axis, require
 from torch_tpu.lowering.ops.matmul import passes
-from torch_tpu.lowering.ops.templates import empty, per_axis, require, transposed
+from torch_tpu.lowering.ops.templates import empty
+from torch_tpu.lowering.ops.transposition import transposed
 from torch_tpu.lowering.registry import Template, aten, decomposition, rule
 
 
@@ -51,9 +53,8 @@ def _by_products(
     def add_position(total: Array, position: tuple[Array, Array]) -> tuple[Array, None]:
         window = lax.dynamic_slice(x, (np.int32(0), np.int32(0), *position[0]), extent)
         window = lax.slice(window, (0,) * x.ndim, extent, (1, 1, *stride))
-        return total + (window.reshape(len(x), groups, 1, weight.shape[1], -1) * position[1]).sum(
-            3, dtype=x.dtype
-        ), None
+        products = window.reshape(len(x), groups, 1, weight.shape[1], -1) * position[1]
+        return total + products.sum(3, dtype=x.dtype), None
 
     # Unrolled, a 3 x 3 x 3 kernel takes minutes to compile.
     start = jnp.zeros((len(x), groups, len(weight) // groups, math.prod(size)), x.dtype)

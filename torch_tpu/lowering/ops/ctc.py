@@ -9,7 +9,8 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
-from torch_tpu.lowering.ops.templates import empty, like_second, require
+from torch_tpu.lowering.ops.arguments import require
+from torch_tpu.lowering.ops.templates import empty, like_second
 from torch_tpu.lowering.registry import aten, define, kernel, rule
 
 Tensor = torch.Tensor

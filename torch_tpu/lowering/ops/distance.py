@@ -1,14 +1,14 @@
 """Distances between all pairs of rows. XLA fuses the differences into their reduction, so they are never stored."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import Array
 
 from torch_tpu.lowering.dtypes import widen
-from torch_tpu.lowering.ops.matmul import check_same_dtype
+from torch_tpu.lowering.ops.arguments import check_same_dtype
+from torch_tpu.lowering.ops.templates import like_second
 from torch_tpu.lowering.registry import aten, rule
 
 
@@ -62,11 +62,7 @@ def pdist(x: Array, p: float) -> Array:
     return jnp.zeros(math.comb(len(x), 2), square.dtype).at[_pair_positions(len(x))].set(square, mode="drop")
 
 
-def _pdist_backward_meta(grad: torch.Tensor, x: torch.Tensor, *_: Any) -> torch.Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device="meta")
-
-
-@rule(aten._pdist_backward, meta=_pdist_backward_meta)
+@rule(aten._pdist_backward, meta=like_second)
 def pdist_backward(grad: Array, x: Array, p: float, distances: Array) -> Array:
     def square(condensed: Array) -> Array:
         upper = condensed.at[_pair_positions(len(x))].get(mode="fill", fill_value=0)

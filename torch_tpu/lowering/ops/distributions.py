@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, opmath, widen
-from torch_tpu.lowering.ops.factories import like_input
 from torch_tpu.lowering.ops.random import checked_by, standard_normal, unit_uniform
+from torch_tpu.lowering.ops.templates import like_input
 from torch_tpu.lowering.registry import Scalar, Template, aten, rule
 
 _FRACTION_TERMS = 400  # The beta function's continued fraction needs about the square root of its larger parameter.

@@ -10,8 +10,9 @@ from jax import Array
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import widen
+from torch_tpu.lowering.ops.arguments import require, require_floating
 from torch_tpu.lowering.ops.indexing import checked_index
-from torch_tpu.lowering.ops.templates import empty, like, require, require_floating
+from torch_tpu.lowering.ops.templates import empty, like
 from torch_tpu.lowering.registry import Template, aten, decomposition, rule
 
 Tensor = torch.Tensor

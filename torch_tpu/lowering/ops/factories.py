@@ -8,20 +8,9 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, opmath
-from torch_tpu.lowering.registry import Number, Scalar, Template, aten, decomposition, define, kernel, rule
-
-
-def check_fill(x: torch.Tensor, value: torch.Tensor | Number) -> None:
-    if not isinstance(value, torch.Tensor):
-        torch.empty(1, dtype=x.dtype).fill_(value)  # Raises if the number overflows the dtype.
-    elif value.dim() != 0:
-        raise RuntimeError(
-            f"fill_ only supports 0-dimension value tensor but got tensor with {value.dim()} dimensions."
-        )
-
-
-def like_input(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    return torch.empty_like(x, device="meta")
+from torch_tpu.lowering.ops.arguments import check_fill
+from torch_tpu.lowering.ops.templates import like_input
+from torch_tpu.lowering.registry import Scalar, Template, aten, define, kernel, rule
 
 
 @rule(aten.fill, meta=like_input, check=check_fill)
@@ -78,8 +67,3 @@ def logspace(start: Scalar, end: Scalar, count: int, base: Scalar, *, out: Templ
     dtype = out.dtype if is_complex(out.dtype) else jnp.float64
     start, end = (convert(convert(number, out.dtype), dtype) for number in (start, end))
     return jnp.power(convert(base, dtype), evenly_spaced(start, end, count))
-
-
-@decomposition(aten._efficientzerotensor)
-def zeros(size: list[int], **placement: Any) -> torch.Tensor:
-    return torch.zeros(size, **placement)

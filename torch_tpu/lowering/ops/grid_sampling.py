@@ -12,8 +12,9 @@ import torch
 from jax import Array
 
 from torch_tpu.lowering.dtypes import widen
+from torch_tpu.lowering.ops.arguments import require, require_floating
 from torch_tpu.lowering.ops.interpolation import cubic_weights
-from torch_tpu.lowering.ops.templates import empty, require, require_floating
+from torch_tpu.lowering.ops.templates import empty
 from torch_tpu.lowering.registry import aten, rule
 
 _LINEAR, _NEAREST, _CUBIC = range(3)

@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import opmath
-from torch_tpu.lowering.ops.matmul import check_same_dtype, matmul, passes
+from torch_tpu.lowering.ops.arguments import check_same_dtype
+from torch_tpu.lowering.ops.matmul import matmul, passes
 from torch_tpu.lowering.registry import aten, rule
 
 _RAGGED_CONTRACTION = lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])

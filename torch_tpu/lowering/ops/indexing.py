@@ -28,11 +28,9 @@ def checked_index(index: Array, size: int, error: type[Exception] = IndexError, 
 
 def _not_empty(x: Array, dim: int) -> Array:
     """JAX refuses to gather from an empty dimension. Every index into one fails its check, so any data will do."""
-    return (
-        x
-        if x.shape[dim]
-        else jnp.zeros([size or 1 if d == dim % x.ndim else size for d, size in enumerate(x.shape)], x.dtype)
-    )
+    if x.shape[dim]:
+        return x
+    return jnp.zeros([1 if d == dim % x.ndim else size for d, size in enumerate(x.shape)], x.dtype)
 
 
 def _take(x: Array, index: Array, dim: int) -> Array:

@@ -13,7 +13,7 @@ from jax import Array
 
 from torch_tpu.lowering.dtypes import is_exact, widen
 from torch_tpu.lowering.ops.static_gather import Table, Taps, take
-from torch_tpu.lowering.ops.templates import transposed
+from torch_tpu.lowering.ops.transposition import transposed
 from torch_tpu.lowering.registry import aten, rule
 
 

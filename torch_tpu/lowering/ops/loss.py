@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import opmath, widen
-from torch_tpu.lowering.ops.templates import empty, like_second, require, require_floating
+from torch_tpu.lowering.ops.arguments import require, require_floating
+from torch_tpu.lowering.ops.templates import empty, like_second
 from torch_tpu.lowering.registry import Template, aten, rule
 
 _NONE, _MEAN = 0, 1

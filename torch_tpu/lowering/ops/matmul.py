@@ -12,13 +12,8 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import on_tpu
 from torch_tpu.lowering.dtypes import convert, is_complex, opmath, widen
+from torch_tpu.lowering.ops.arguments import check_same_dtype
 from torch_tpu.lowering.registry import Promotion, Scalar, aten, rule
-
-
-def check_same_dtype(*arguments: Any, **_: Any) -> None:
-    dtypes = [argument.dtype for argument in arguments if isinstance(argument, torch.Tensor)]
-    if len(set(dtypes)) > 1:
-        raise RuntimeError(f"expected all operands to have the same dtype, but got: {' != '.join(map(str, dtypes))}")
 
 
 def passes(x: Array, precision: lax.Precision) -> lax.Precision:

@@ -8,8 +8,9 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import widen
+from torch_tpu.lowering.ops.arguments import require, require_floating
 from torch_tpu.lowering.ops.batch_norm import statistics_dtype
-from torch_tpu.lowering.ops.templates import empty, like, require, require_floating
+from torch_tpu.lowering.ops.templates import empty, like
 from torch_tpu.lowering.registry import aten, decomposition, rule
 
 Tensor = torch.Tensor

@@ -12,7 +12,8 @@ import torch
 from jax import Array
 
 from torch_tpu.lowering.dtypes import convert, opmath, widen
-from torch_tpu.lowering.ops.templates import require
+from torch_tpu.lowering.ops.arguments import require
+from torch_tpu.lowering.ops.templates import no_results
 from torch_tpu.lowering.registry import Scalar, aten, define, kernel, rule
 
 Tensors = Sequence[torch.Tensor]
@@ -26,15 +27,11 @@ _STEP = define(
 )
 
 
-def _no_results(*_: Any) -> None:
-    return None
-
-
 def _unless(found_inf: Array | None, old: Array, new: Array) -> Array:
     return new if found_inf is None else jnp.where(found_inf.reshape(()) == 1, old, convert(new, old.dtype))
 
 
-@rule(_UNSCALE, meta=_no_results, mutates=["grads"])
+@rule(_UNSCALE, meta=no_results, mutates=["grads"])
 def unscale(grads: Arrays, scale: Array, found_inf: Array | None) -> list[Array]:
     return [_unless(found_inf, grad, widen(grad) / scale.reshape(())) for grad in grads]
 
@@ -79,7 +76,7 @@ def _decayed(grad: Array, param: Array, decay: Array) -> Array:
 _UPDATES: dict[str, Update] = {"adam": _adam, "sgd": _sgd, "adagrad": _adagrad}
 
 
-@rule(_STEP, meta=_no_results, mutates=["params", "states"])
+@rule(_STEP, meta=no_results, mutates=["params", "states"])
 def optimizer_step(
     name: str,
     params: Arrays,

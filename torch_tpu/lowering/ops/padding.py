@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import widen
 from torch_tpu.lowering.ops.static_gather import Table, take
-from torch_tpu.lowering.ops.templates import transposed
+from torch_tpu.lowering.ops.transposition import transposed
 from torch_tpu.lowering.registry import Template, aten, rule
 
 Ints = Sequence[int]

@@ -14,7 +14,9 @@ from jax._src.lax.windowed_reductions import _select_and_scatter
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import is_exact, widen
-from torch_tpu.lowering.ops.templates import empty, like_second, per_axis, require, transposed
+from torch_tpu.lowering.ops.arguments import per_axis, require
+from torch_tpu.lowering.ops.templates import empty, like_second
+from torch_tpu.lowering.ops.transposition import transposed
 from torch_tpu.lowering.registry import Template, aten, rule
 
 Ints = Sequence[int]

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, is_complex, opmath, widen
-from torch_tpu.lowering.ops.factories import like_input
 from torch_tpu.lowering.ops.indexing import position_dtype
 from torch_tpu.lowering.ops.searching import bisect
+from torch_tpu.lowering.ops.templates import like_input
 from torch_tpu.lowering.registry import Scalar, Template, aten, define, kernel, rule
 
 

@@ -8,7 +8,8 @@ import torch
 from jax import Array
 
 from torch_tpu.lowering.dtypes import widen
-from torch_tpu.lowering.ops.templates import empty, require
+from torch_tpu.lowering.ops.arguments import require
+from torch_tpu.lowering.ops.templates import empty
 from torch_tpu.lowering.registry import aten, rule
 
 Tensor = torch.Tensor

@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, is_complex, widen
+from torch_tpu.lowering.ops.arguments import check_ordered
 from torch_tpu.lowering.ops.elementary import logaddexp
 from torch_tpu.lowering.ops.indexing import position_dtype
+from torch_tpu.lowering.ops.templates import no_results
 from torch_tpu.lowering.registry import Template, aten, rule, rules
 
 
@@ -39,11 +40,6 @@ def logcumsumexp(x: Array, dim: int) -> Array:
     return sums.reshape(x.shape)
 
 
-def _check_real(x: torch.Tensor, *_: Any) -> None:
-    if x.is_complex():
-        raise NotImplementedError(f"cummax and cummin cannot order {x.dtype}")
-
-
 def _extremum(replaces: Callable[[Array, Array], Array]) -> Callable[..., tuple[Array, Array]]:
     def pick(old: tuple[Array, Array], new: tuple[Array, Array]) -> tuple[Array, Array]:
         is_new = replaces(new[0], old[0]) | jnp.isnan(new[0])
@@ -59,6 +55,7 @@ def _extremum(replaces: Callable[[Array, Array], Array]) -> Callable[..., tuple[
 
 rules(
     {aten._cummax_helper: _extremum(operator.ge), aten._cummin_helper: _extremum(operator.le)},
-    meta=_check_real,
+    meta=no_results,
+    check=check_ordered,
     mutates=("values", "indices"),
 )

@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, is_exact, widen
-from torch_tpu.lowering.ops.factories import check_fill, like_input
+from torch_tpu.lowering.ops.arguments import check_fill
 from torch_tpu.lowering.ops.indexing import check_mask_shape, checked_index, is_mask, position_dtype, subscript
+from torch_tpu.lowering.ops.templates import like_input
 from torch_tpu.lowering.registry import Scalar, Template, aten, rule
 
 Indices = Sequence[torch.Tensor | None]

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, widen
-from torch_tpu.lowering.ops.factories import like_input
 from torch_tpu.lowering.ops.searching import bisect
+from torch_tpu.lowering.ops.templates import like_input
 from torch_tpu.lowering.registry import Scalar, Template, aten, rule
 
 # The method of `Array.at`, and its identity.

@@ -1,22 +1,17 @@
 """Sorting, and the statistics of order. NaN is the greatest value."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import is_float
+from torch_tpu.lowering.ops.arguments import check_ordered
 from torch_tpu.lowering.ops.indexing import position_dtype
 from torch_tpu.lowering.registry import Template, aten, rule, rules
 
 Pair = Sequence[Array]  # Values, and where they were.
-
-
-def _check_real(x: torch.Tensor, *_: Any, **__: Any) -> None:
-    if x.is_complex():
-        raise NotImplementedError(f"Complex numbers have no order, but got {x.dtype}")
 
 
 def _positions(x: Array, dim: int) -> Array:
@@ -31,12 +26,12 @@ def _sorted(x: Array, dim: int, descending: bool = False) -> Pair:
     return [jnp.flip(part, dim) for part in lax.sort((jnp.flip(x, dim), jnp.flip(_positions(x, dim), dim)), dim)]
 
 
-@rule(aten.sort.stable, check=_check_real)
+@rule(aten.sort.stable, check=check_ordered)
 def sort(x: Array, *, stable: bool | None, dim: int, descending: bool) -> Pair:
     return [part.reshape(x.shape) for part in _sorted(x, dim, descending)]
 
 
-@rule(aten.topk, check=_check_real)
+@rule(aten.topk, check=check_ordered)
 def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, out: Sequence[Template]) -> Pair:
     x = jnp.atleast_1d(x)
     parts: Pair
@@ -49,7 +44,7 @@ def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, out: Seq
 
 
 def _one_per_slice(x: torch.Tensor, dim: int, keepdim: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    _check_real(x)
+    check_ordered(x)
     shape = torch.empty(x.shape, device="meta").sum(dim, keepdim).shape
     if x.dim() and not x.size(dim):
         raise IndexError(f"Expected reduction dim {dim % x.dim()} to have non-zero size.")
@@ -112,4 +107,6 @@ rules(
     },
     meta=_one_per_slice,
 )
-rules({aten.median.default: _of_all(_median_rank), aten.nanmedian.default: _of_all(_nanmedian_rank)}, check=_check_real)
+rules(
+    {aten.median.default: _of_all(_median_rank), aten.nanmedian.default: _of_all(_nanmedian_rank)}, check=check_ordered
+)

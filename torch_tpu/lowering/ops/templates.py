@@ -1,11 +1,9 @@
-"""For the layers' rules: descriptions of their results, and backward passes made from linear forward ones."""
+"""Descriptions of results, as meta tensors, for a rule's `meta`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import torch
-from jax import Array
 from torch._prims_common import suggest_memory_format
 
 
@@ -25,20 +23,10 @@ def like_second(grad: torch.Tensor, x: torch.Tensor, *_: Any, **__: Any) -> torc
     return like(x)
 
 
-def require(condition: object, message: str, error: type[Exception] = RuntimeError) -> None:
-    if not condition:
-        raise error(message)
+def like_input(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """Keeps any order of the dimensions, where `like` keeps only channels-last."""
+    return torch.empty_like(x, device="meta")
 
 
-def require_floating(name: str, x: torch.Tensor) -> None:
-    require(x.is_floating_point(), f"{name} needs a floating-point input, but got {x.dtype}", NotImplementedError)
-
-
-def per_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
-    """ATen lets one number stand for all the axes."""
-    return tuple(values) * (rank if len(values) == 1 else 1)
-
-
-def transposed(linear: Callable[[Array], Array], shape: Sequence[int], grad: Array) -> Array:
-    """The gradient of a linear function whose input has this shape."""
-    return jax.linear_transpose(linear, jax.ShapeDtypeStruct(tuple(shape), grad.dtype))(grad)[0]
+def no_results(*_: Any, **__: Any) -> None:
+    return None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_tpu.lowering.ops.templates import require
+from torch_tpu.lowering.ops.arguments import require
 from torch_tpu.lowering.registry import aten, decomposition, kernel
 
 Tensor = torch.Tensor

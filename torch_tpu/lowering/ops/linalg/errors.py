@@ -1,12 +1,11 @@
 """The errors that a factorization reports through `info`."""
 
-from typing import Any
-
 import torch
 from jax import Array
 
 from torch_tpu import _C
 from torch_tpu.lowering.context import fail_if
+from torch_tpu.lowering.ops.templates import no_results
 from torch_tpu.lowering.registry import aten, define, kernel, rule
 
 _REASONS = {
@@ -26,14 +25,10 @@ def fail_as(name: str, condition: Array) -> None:
     fail_if(condition, RuntimeError if "_factor" in name else torch.linalg.LinAlgError, f"{name}: {reason}")
 
 
-def _returns_nothing(*_: Any, **__: Any) -> None:
-    return None
-
-
 _CHECK_INFO = define("check_info(Tensor info, str name) -> ()")
 
 
-@rule(_CHECK_INFO, meta=_returns_nothing, has_effect=True)
+@rule(_CHECK_INFO, meta=no_results, has_effect=True)
 def check_info(info: Array, name: str) -> None:
     fail_as(name, info != 0)
 

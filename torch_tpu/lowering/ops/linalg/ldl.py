@@ -2,10 +2,8 @@
 
 import functools
 import math
-from typing import Any
 
 import jax.numpy as jnp
-import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
@@ -13,6 +11,7 @@ from torch_tpu.lowering.ops.linalg.errors import fail_as
 from torch_tpu.lowering.ops.linalg.matrices import (
     broadcast_batches,
     check_factorable,
+    check_factored_system,
     each_matrix,
     first_true,
     from_lower,
@@ -112,11 +111,7 @@ def _solve(packed: Array, pivots: Array, b: Array, hermitian: bool) -> Array:
     return x[jnp.argsort(order, dtype=jnp.int32)]
 
 
-def _check_solve(packed: torch.Tensor, pivots: torch.Tensor, b: torch.Tensor, **_: Any) -> None:
-    check_factorable(packed, b)
-
-
-@rule(aten.linalg_ldl_solve, check=_check_solve)
+@rule(aten.linalg_ldl_solve, check=check_factored_system)
 def ldl_solve(packed: Array, pivots: Array, b: Array, *, hermitian: bool) -> Array:
     size = packed.shape[-1]
     fail_if((pivots == 0) | (jnp.abs(pivots) > size), RuntimeError, f"pivots must be from 1 to {size} in magnitude")

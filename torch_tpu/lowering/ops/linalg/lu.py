@@ -1,7 +1,6 @@
 """The LU factorization, and what is computed from it: solutions, inverses and determinants."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -13,6 +12,7 @@ from torch_tpu.lowering.ops.linalg.matrices import (
     adjoint,
     broadcast_batches,
     check_factorable,
+    check_factored_system,
     check_matrices,
     diagonal,
     each_matrix,
@@ -103,11 +103,7 @@ def _solve_factored(lu: Array, pivots: Array, b: Array, left: bool, of_adjoint: 
     return solve_triangular(lu, solve_triangular(lu, b, lower=True, unit=True), lower=False)
 
 
-def _check_lu_solve(lu: torch.Tensor, pivots: torch.Tensor, b: torch.Tensor, **_: Any) -> None:
-    check_factorable(lu, b)
-
-
-@rule(aten.linalg_lu_solve, check=_check_lu_solve)
+@rule(aten.linalg_lu_solve, check=check_factored_system)
 def lu_solve(lu: Array, pivots: Array, b: Array, *, left: bool, adjoint: bool) -> Array:
     _check_pivot_range(pivots, lu.shape[-1])
     return _solve_factored(lu, pivots, b, left, adjoint)

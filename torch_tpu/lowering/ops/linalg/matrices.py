@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_tpu.lowering.ops.matmul import check_same_dtype
+from torch_tpu.lowering.ops.arguments import check_same_dtype
 
 
 def check_factorable(*arguments: Any, **_: Any) -> None:
@@ -17,6 +17,10 @@ def check_factorable(*arguments: Any, **_: Any) -> None:
     dtype = arguments[0].dtype
     if dtype not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
         raise NotImplementedError(f"Linear algebra needs a float32, float64 or complex tensor, but got {dtype}")
+
+
+def check_factored_system(factors: torch.Tensor, pivots: torch.Tensor, b: torch.Tensor, **_: Any) -> None:
+    check_factorable(factors, b)
 
 
 def check_matrices(name: str, a: torch.Tensor, *, square: bool = False) -> None:
@@ -67,10 +71,8 @@ def pivot_size(x: Array) -> Array:
 
 def first_true(flags: Array) -> Array:
     """LAPACK's `info`: the position of the first flag along the last dimension, from 1, or 0 if there is none."""
-    count = flags.shape[-1]
-    return jnp.where(flags, jnp.arange(1, count + 1, dtype=jnp.int32), count + 1).min(-1, initial=count + 1) % (
-        count + 1
-    )
+    beyond = flags.shape[-1] + 1
+    return jnp.where(flags, jnp.arange(1, beyond, dtype=jnp.int32), beyond).min(-1, initial=beyond) % beyond
 
 
 def transposition(size: int, i: Array, j: Array) -> Array:
