@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support.parity import assert_close, assert_matches_cpu
 
@@ -92,6 +93,33 @@ def test_integers_at_their_limits(dtype):
         return column << x, column >> x, column.gcd(x), column * x, x.sort(), x.cumsum(0), x.topk(3, largest=False)
 
     assert_equals_cpu(program, x)
+
+
+TAKE_A_NUMBER = {
+    "clamp": lambda x, n: x.clamp(0, n),
+    "clamp_min": lambda x, n: x.clamp_min(-n),
+    "clamp_max_": lambda x, n: x.clone().clamp_max_(n),
+    "hardtanh": lambda x, n: F.hardtanh(x, 0, n),
+    "pow": lambda x, n: x.pow(n),
+    "pad": lambda x, n: F.pad(x, (1, 0), value=n),
+    "scatter": lambda x, n: x.scatter(0, torch.tensor([1], device=x.device), n),
+}
+
+
+@pytest.mark.parametrize("program", TAKE_A_NUMBER.values(), ids=list(TAKE_A_NUMBER))
+def test_number_that_would_wrap_in_an_integer_dtype_is_refused(program):
+    x = torch.tensor([1, -5, 100], dtype=torch.int8)
+    assert_equals_cpu(program, x, 100)
+    for device in "cpu", "tpu":
+        with pytest.raises(RuntimeError, match="without overflow"):
+            program(x.to(device), 200)
+
+
+def test_large_number_is_taken_where_the_result_is_wider_or_does_not_hold_it():
+    def program(x, flags):
+        return x.clamp(0.5, 200), flags.clamp(max=200), F.pad(x, (-1, 0), value=200), x.scatter(0, x[:0].long(), 200)
+
+    assert_equals_cpu(program, torch.tensor([1, -5, 100], dtype=torch.int8), torch.tensor([True, False]))
 
 
 @pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])

@@ -37,6 +37,12 @@ def check_fill(x: torch.Tensor, value: torch.Tensor | Number) -> None:
         )
 
 
+def check_integer_fill(x: torch.Tensor, value: torch.Tensor | Number) -> None:
+    """A number that is too large for a float becomes infinite. In an integer it would wrap, and look like any other."""
+    if not (x.is_floating_point() or x.is_complex() or isinstance(value, torch.Tensor)):
+        check_fill(x, value)
+
+
 def per_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
     """ATen lets one number stand for all the axes."""
     return tuple(values) * (rank if len(values) == 1 else 1)

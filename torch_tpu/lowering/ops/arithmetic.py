@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, is_float, opmath
-from torch_tpu.lowering.ops.arguments import check_fill
+from torch_tpu.lowering.ops.arguments import check_fill, check_integer_fill
 from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, kernel, rule, rules
 
 rules(
@@ -20,8 +20,8 @@ rules(
         aten.le: operator.le,
         aten.gt: operator.gt,
         aten.ge: operator.ge,
-        (aten.maximum, aten.clamp_min): jnp.maximum,
-        (aten.minimum, aten.clamp_max): jnp.minimum,
+        aten.maximum: jnp.maximum,
+        aten.minimum: jnp.minimum,
         aten.fmax: jnp.fmax,
         aten.fmin: jnp.fmin,
         aten.nextafter: jnp.nextafter,
@@ -84,9 +84,19 @@ def lerp(start: Array, end: Array, weight: Scalar) -> Array:
     return jnp.where(jnp.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
 
-@rule(aten.clamp, promote=Promotion.COMMON)
+def _check_integers_fit(x: torch.Tensor, *numbers: Any) -> None:
+    given = [number for number in numbers if number is not None]
+    if all(isinstance(number, int) for number in given):  # A float among them makes the result a float.
+        for number in given:
+            check_integer_fill(x, number)
+
+
+@rule(aten.clamp, promote=Promotion.COMMON, check=_check_integers_fit)
 def clamp(x: Array, low: Scalar | None, high: Scalar | None) -> Array:
     return jnp.clip(x, low, high)
+
+
+rules({aten.clamp_min: jnp.maximum, aten.clamp_max: jnp.minimum}, promote=Promotion.COMMON, check=_check_integers_fit)
 
 
 @rule(aten.signbit)
@@ -163,7 +173,7 @@ def power(base: Array, exponent: Array) -> Array:
     return jnp.where(exponent < 0, inverse, product)
 
 
-@rule(aten.pow.Tensor_Scalar, specialize=tuple(_EXACT_POWERS))
+@rule(aten.pow.Tensor_Scalar, specialize=tuple(_EXACT_POWERS), check=_check_integers_fit)
 def power_of_number(base: Array, exponent: Scalar, *, out: Template) -> Array:
     base = convert(base, opmath(out.dtype))
     if isinstance(exponent, int | float) and exponent in _EXACT_POWERS and base.dtype != jnp.bool_:
