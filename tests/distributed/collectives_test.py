@@ -12,33 +12,10 @@ import torch.distributed.nn.functional as differentiable
 from torch.distributed import ReduceOp
 
 from tests.support.counting import counting
+from tests.support.gloo_parity import SIZE, assert_matches_gloo
 
-SIZE = 4
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
 LAYOUTS = ["dense", "strided", "empty"]
-
-
-class Maker:
-    """Makes this rank's tensors. Sums and products of four of the numbers are exact, even in bfloat16."""
-
-    def __init__(self, device, dtype=torch.float32, layout="dense"):
-        self.device, self.dtype, self.layout = device, dtype, layout
-        self.rank = dist.get_rank()
-        self._generator = torch.Generator().manual_seed(self.rank)
-
-    def __call__(self, rows=2):
-        values = torch.randint(-3, 4, (rows, 0 if self.layout == "empty" else 3), generator=self._generator)
-        values = values > 0 if self.dtype is torch.bool else values.to(self.dtype)
-        if self.dtype is torch.int64:
-            values[:, :1] *= 2**33 + 1
-        if self.layout != "strided" or self.device == "cpu":  # Gloo takes dense tensors.
-            return values.to(self.device)
-        base = torch.zeros(4, 2 * rows + 1, dtype=self.dtype)
-        base[1:, 1::2] = values.t()
-        return base.to(self.device)[1:, 1::2].t()
-
-    def list(self, rows=(2,) * SIZE):
-        return [self(count) for count in rows]
 
 
 def reductions(dtype):
@@ -102,13 +79,6 @@ def send_and_receive(make):
     else:
         dist.send(tensor, make.rank + 1)
     return tensor
-
-
-def assert_matches_gloo(program, dtype=torch.float32, layout="dense"):
-    actual, expected = (program(Maker(device, dtype, layout)) for device in ("tpu", "cpu"))
-    if dtype is torch.bool:  # Gloo adds bools as bytes, and leaves values other than 0 and 1.
-        expected = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.view(torch.uint8) != 0, expected)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
 COLLECTIVES = [all_reduce, broadcast, reduce, all_gather, gather, scatter, reduce_scatter, all_to_all, send_and_receive]
