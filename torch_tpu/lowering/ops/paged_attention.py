@@ -9,7 +9,8 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering import context
-from torch_tpu.lowering.ops.matmul import check_same_dtype, passes
+from torch_tpu.lowering.ops.arguments import check_same_dtype
+from torch_tpu.lowering.ops.matmul import passes
 from torch_tpu.lowering.registry import define, rule
 
 # `query` is [tokens, heads, width]: the new tokens of each request in turn, and then padding. Request i has cached[i]
