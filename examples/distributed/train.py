@@ -18,7 +18,7 @@ import torch_tpu  # noqa: F401
 from examples.distributed.checkpoints import Checkpoints
 from examples.distributed.model import Config, Transformer
 from examples.distributed.parallel import PARALLELISMS, make_mesh, parallelize, step
-from examples.mingpt.text import language_reference
+from examples.shared.text import language_reference
 from torch_tpu.distributed import spmd_safe
 
 _PARALLELISM = flags.DEFINE_enum("parallelism", "ddp", PARALLELISMS, "How to spread the model over the ranks.")
