@@ -23,6 +23,18 @@ EQUIVALENTS = (
         "reset_max_memory_cached": "torch.tpu.reset_peak_memory_stats",
     }
 )
+LEGACY_TYPES = {
+    "BFloat16Tensor": "bfloat16",
+    "BoolTensor": "bool",
+    "ByteTensor": "uint8",
+    "CharTensor": "int8",
+    "DoubleTensor": "float64",
+    "FloatTensor": "float32",
+    "HalfTensor": "float16",
+    "IntTensor": "int32",
+    "LongTensor": "int64",
+    "ShortTensor": "int16",
+}
 SUBMODULES = ("memory", "random", "streams")  # They have some of the same names.
 GRAPHS = ("CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables")
 GRAPHS_FIX = "Call the step directly: the device already fuses it into one program. Or wrap it in torch.compile."

@@ -30,18 +30,6 @@ _TOLD_THE_TRUTH = frozenset(
     | {"accelerate", "diffusers", "lightning", "lightning_fabric", "peft", "pytorch_lightning", "transformers"}
 )
 _AMPERE = 8, 0  # Scripts ask for the capability to learn whether there is bfloat16.
-_LEGACY_TYPES = {
-    "BFloat16": torch.bfloat16,
-    "Bool": torch.bool,
-    "Byte": torch.uint8,
-    "Char": torch.int8,
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "Int": torch.int32,
-    "Long": torch.int64,
-    "Short": torch.int16,
-}
 
 
 def _to_tpu(value: Any) -> Any:
@@ -66,7 +54,7 @@ class _LegacyType(type):
         return isinstance(value, torch.Tensor) and value.device.type == "tpu" and value.dtype == cls.dtype
 
 
-_legacy = {f"{name}Tensor": _LegacyType(f"{name}Tensor", (), {"dtype": dtype}) for name, dtype in _LEGACY_TYPES.items()}
+_legacy = {name: _LegacyType(name, (), {"dtype": getattr(torch, kind)}) for name, kind in _cuda_names.LEGACY_TYPES.items()}
 _DEVICE_BY_POSITION = (torch.device, torch.Tensor.to, torch._C._nn._parse_to)
 
 

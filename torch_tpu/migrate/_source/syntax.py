@@ -1,0 +1,216 @@
+"""A parsed file: where each node is, what its names stand for, and how to edit it.
+
+Python's own parser finds the places, since LibCST would take minutes over a large tree. LibCST then edits the calls
+and imports at those places, and the bytes between edits are never touched.
+"""
+
+import ast
+import functools
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import libcst as cst
+
+KEEP = "# torch-tpu: keep"
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_SCOPES = (ast.Module, ast.ClassDef, *_FUNCTIONS)
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def split_lines(text: str) -> list[str]:
+    """As Python counts them. str.splitlines would also split at a form feed."""
+    return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+
+
+def parse(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def imports(node: ast.AST) -> Iterator[tuple[ast.alias, str, str]]:
+    """Of each name in an import: its node, what it imports, and the variable that it binds."""
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            yield alias, alias.name, alias.asname or alias.name.partition(".")[0]
+    elif isinstance(node, ast.ImportFrom):
+        for alias in node.names:
+            yield alias, f"{'.' * node.level}{node.module or ''}.{alias.name}", alias.asname or alias.name
+
+
+def is_within(name: str, *packages: str) -> bool:
+    return any(name == package or name.startswith(package + ".") for package in packages)
+
+
+def last_name(node: ast.AST) -> str:
+    """The `b` of `b` or `a.b`."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def string_of(node: ast.AST | None) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
+    by_name = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
+    return call.args[position] if position < len(call.args) else by_name
+
+
+class Syntax:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.tree = parse(text)
+        self.lines = split_lines(text)
+        self.newline = match[0] if (match := re.search(r"\r\n|\r|\n", text)) else "\n"
+        self.starts = [0]
+        for line in self.lines:
+            self.starts.append(self.starts[-1] + len(line))
+        self._quote = "'" if len(re.findall(r"[(=] ?'\w", text)) > len(re.findall(r'[(=] ?"\w', text)) else '"'
+        self._kept = {number for number, line in enumerate(self.lines, 1) if KEEP in line}
+        self.nodes: list[Any] = [self.tree]
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self._bound: dict[ast.AST, dict[str, str]] = {}  # By scope: what each variable imports, or "" for any other.
+        scopes: list[ast.AST] = [self.tree]
+        for node, scope in zip(self.nodes, scopes, strict=True):  # Both grow meanwhile.
+            self._bind(node, scope)
+            for child in ast.iter_child_nodes(node):
+                if not isinstance(child, ast.expr_context):
+                    self.parents[child] = node
+                    self.nodes.append(child)
+                    scopes.append(node if isinstance(node, _SCOPES) else scope)
+
+    def _bind(self, node: ast.AST, scope: ast.AST) -> None:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias, imported, variable in imports(node):
+                is_package = isinstance(node, ast.Import) and not alias.asname
+                self._bound.setdefault(scope, {})[variable] = variable if is_package else imported
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            self._bound.setdefault(scope, {}).setdefault(node.id, "")
+        elif isinstance(node, ast.arg):
+            self._bound.setdefault(scope, {}).setdefault(node.arg, "")
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def _visible(self, node: ast.AST) -> dict[str, str]:
+        scopes = [scope for scope in self.ancestors(node) if isinstance(scope, _SCOPES)]
+        variables: dict[str, str] = {}
+        for scope in reversed(scopes):
+            if scope is scopes[0] or not isinstance(scope, ast.ClassDef):
+                variables |= self._bound.get(scope, {})
+        return variables
+
+    @functools.cached_property
+    def _of_interest(self) -> set[str]:
+        return {name for variables in self._bound.values() for name, to in variables.items() if to} | {"torch"}
+
+    def resolve(self, node: ast.AST) -> str:
+        """The full name of an imported thing, such as `torch.cuda.amp` for `th.cuda.amp`; else the empty string."""
+        if isinstance(node, ast.Attribute):
+            base = self.resolve(node.value)
+            return base and f"{base}.{node.attr}"
+        if not isinstance(node, ast.Name) or node.id not in self._of_interest:
+            return ""
+        is_nearest = True
+        for scope in self.ancestors(node):
+            if isinstance(scope, _SCOPES):
+                if node.id in self._bound.get(scope, ()) and (is_nearest or not isinstance(scope, ast.ClassDef)):
+                    return self._bound[scope][node.id]
+                is_nearest = False
+        return "torch" if node.id == "torch" else ""
+
+    def variable_for(self, module: str, node: ast.AST) -> str | None:
+        """What the module is called at the node, if it is imported there."""
+        names = [name for name, imported in self._visible(node).items() if imported == module]
+        return module if module in names else next(iter(names), None)
+
+    @functools.cached_property
+    def imported(self) -> set[str]:
+        return {name for node in self.nodes for _, name, _ in imports(node)}
+
+    def is_kept(self, node: Any) -> bool:
+        """Whether the user has marked its line, or the first line of a statement around it."""
+        if not self._kept:
+            return False
+        around = (each.lineno for each in self.ancestors(node) if isinstance(each, ast.stmt))
+        return not self._kept.isdisjoint((node.lineno, node.end_lineno, *around))
+
+    def span(self, node: Any) -> tuple[int, int]:
+        def offset(line: int, column: int) -> int:
+            return self.starts[line - 1] + len(self.lines[line - 1].encode()[:column].decode(errors="ignore"))
+
+        return offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
+
+    def code(self, node: ast.AST) -> str:
+        return self.text[slice(*self.span(node))]
+
+    def is_placed(self, node: ast.expr) -> bool:
+        """Before 3.12, Python may give a wrong position inside an f-string."""
+        if not any(isinstance(each, ast.JoinedStr) for each in self.ancestors(node)):
+            return True
+        try:
+            return ast.dump(parse(f"({self.code(node)})").body[0]) == ast.dump(ast.Expr(node))
+        except (SyntaxError, IndexError):
+            return False
+
+    def quoted(self, word: str, node: ast.AST) -> str:
+        """A literal that may stand at the node, in the file's own style."""
+        quote = self._quote
+        for around in self.ancestors(node):
+            if isinstance(around, ast.JoinedStr):
+                quote = "'" if self.code(around).endswith('"') else '"'
+        return f"{quote}{word}{quote}"
+
+    def replace(self, node: ast.AST, text: str) -> Edit:
+        return Edit(*self.span(node), text)
+
+    def change(self, node: ast.Call | ast.Import | ast.ImportFrom, change: Callable[[Any], cst.CSTNode]) -> Edit:
+        """Edits a call or an import through LibCST, which keeps the comments and the layout inside it."""
+        if isinstance(node, ast.Call):
+            module: Any = cst.parse_module(f"({self.code(node)})")
+            call = module.body[0].body[0].value.with_changes(lpar=[], rpar=[])
+            return self.replace(node, module.code_for_node(change(call)))
+        module = cst.parse_module(self.code(node))
+        return self.replace(node, module.code_for_node(change(module.body[0].body[0])))
+
+    def margins(self, node: Any) -> tuple[str, str]:
+        """What else is on a statement's first and last lines."""
+        start, end = self.span(node)
+        return self.text[self.starts[node.lineno - 1] : start], self.text[end : self.starts[node.end_lineno]]
+
+    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
+        fields = (value for _, value in ast.iter_fields(self.parents[statement]))
+        return next(block for block in fields if isinstance(block, list) and statement in block)
+
+    def remove(self, statements: Sequence[Any]) -> Iterator[Edit]:
+        """Their comments stay, and so does a `pass` where one is needed."""
+        for statement in statements:
+            before, after = self.margins(statement)
+            block = self.block_of(statement)
+            empties = block is not self.tree.body and statement is block[0] and set(block) <= set(statements)
+            start, end = self.span(statement)
+            if empties or before.strip() or after.lstrip().startswith(";"):
+                yield Edit(start, end, "pass")
+            elif after.strip():
+                yield Edit(start, end + len(after) - len(after.lstrip()), "")
+            else:
+                yield Edit(start - len(before), end + len(after), "")
+
+    def edited(self, edits: Iterable[Edit]) -> "Syntax":
+        """An edit that overlaps an earlier one is left out, to be found again in the result."""
+        parts, done = [], 0
+        for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
+            if edit.start >= done:
+                parts += [self.text[done : edit.start], edit.text]
+                done = edit.end
+        text = "".join(parts) + self.text[done:]
+        return self if text == self.text else Syntax(text)
