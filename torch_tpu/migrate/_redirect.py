@@ -54,7 +54,9 @@ class _LegacyType(type):
         return isinstance(value, torch.Tensor) and value.device.type == "tpu" and value.dtype == cls.dtype
 
 
-_legacy = {name: _LegacyType(name, (), {"dtype": getattr(torch, kind)}) for name, kind in _cuda_names.LEGACY_TYPES.items()}
+_legacy = {
+    name: _LegacyType(name, (), {"dtype": getattr(torch, kind)}) for name, kind in _cuda_names.LEGACY_TYPES.items()
+}
 _DEVICE_BY_POSITION = (torch.device, torch.Tensor.to, torch._C._nn._parse_to)
 
 

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
@@ -16,6 +17,23 @@ from torch_tpu.migrate._report import Finding, Misuse
 
 class Enough(BaseException):
     """Stops a script that has run enough steps. `except Exception` in the script does not catch it."""
+
+
+class Steps:
+    """Counts optimizer steps, and stops the script at `limit`. Where several optimizers take turns, a round is one."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.count = 0
+        self._limit = limit
+        self._first: weakref.ref[Any] | None = None
+
+    def hook(self, optimizer: Any, *_: Any) -> None:
+        if self._first is None or self._first() is None:
+            self._first = weakref.ref(optimizer)
+        if self._first() is optimizer:
+            self.count += 1
+            if self._limit is not None and self.count >= self._limit:
+                raise Enough
 
 
 def _own_part(trace: TracebackType | None) -> TracebackType | None:
@@ -67,6 +85,10 @@ class Script:
             _print(error)
             return 1
         return 0
+
+    def unused_device(self) -> Finding:
+        fix = "Port it with `torch-tpu migrate --write`, or add --redirect; and have it read a result."
+        return Finding("device-unused", "The script ran nothing on the tpu device.", fix, self.name)
 
     def run_for_findings(self, finish: Callable[[], None]) -> list[Finding]:
         """Runs it and then `finish`, which may raise the faults of work that was still pending."""

@@ -1,6 +1,7 @@
 """Makes the signature of a call that the recording kernel has not seen before."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch_tpu.lowering.dtypes import to_jax
 from torch_tpu.lowering.ir import Signature, View
 from torch_tpu.lowering.registry import KERNELS, RULES, Rule
 from torch_tpu.lowering.rule_call import RuleCall, Slot
+from torch_tpu.runtime import events
 from torch_tpu.runtime.capture import NotCapturable, capture, dense_view
 from torch_tpu.runtime.op_plans import PLANNERS, Use, argument_uses, as_kernel, call_with, find_decomposition, find_op
 
@@ -20,6 +22,9 @@ from torch_tpu.runtime.op_plans import PLANNERS, Use, argument_uses, as_kernel, 
 CallPlan = tuple[Signature, list[Any], list[torch.Tensor]] | Callable[[list[Any]], Any] | None
 
 _MAX_PROBED_ELEMENTS = 1 << 24
+
+# The line that first called an op with each signature.
+origins: weakref.WeakKeyDictionary[Signature, events.Site] = weakref.WeakKeyDictionary()
 
 
 class _Expanding(threading.local):
@@ -95,6 +100,7 @@ class Call:
         for view in results:
             to_jax(view.dtype)
         signature = Signature(self.name, self.operands, results, static=repr(detail), written=tuple(written), **fields)
+        origins[signature] = events.current_site()
         return signature, list(returns), operands
 
 

@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch_tpu import _C
 from torch_tpu._lru import Lru
@@ -21,22 +22,30 @@ _HOLD_STILL = "Pass a value that changes as a tensor, or keep it the same from s
 _SAME_OPS = "Run the same ops at each step, or call torch.tpu.synchronize() around the part that varies."
 
 
-def _difference(old: Sequence[Signature], new: Sequence[Signature]) -> tuple[str, str] | None:
-    """What changed, and the usual cure."""
+class Difference(NamedTuple):
+    reason: str
+    cure: str
+    op: Signature | None = None  # The first whose shapes or constants are new.
+
+
+listeners: list[Callable[[events.Site, Difference], None]] = []  # Told of each recompile, and where it was cut.
+
+
+def _difference(old: Sequence[Signature], new: Sequence[Signature]) -> Difference | None:
     for i, (before, now) in enumerate(zip(old, new, strict=False)):
         if before.name != now.name or len(before.operands) != len(now.operands):
-            return f"op {i + 1} was {before}, and is now {now}", _SAME_OPS
+            return Difference(f"op {i + 1} was {before}, and is now {now}", _SAME_OPS)
         if before.digest == now.digest:
             continue
         if str(before) != str(now):
-            return f"{before} became {now}", _PAD
+            return Difference(f"{before} became {now}", _PAD, now)
         if (was := ", ".join(map(str, before.results))) != (result := ", ".join(map(str, now.results))):
-            return f"the result of {now} was {was}, and is now {result}", _PAD
+            return Difference(f"the result of {now} was {was}, and is now {result}", _PAD, now)
         if before.static != now.static:
-            return f"a constant argument of {now} changed", _HOLD_STILL
-        return f"the strides or the storage of an input of {now} changed", _PAD
+            return Difference(f"a constant argument of {now} changed", _HOLD_STILL, now)
+        return Difference(f"the strides or the storage of an input of {now} changed", _PAD, now)
     if len(old) != len(new):
-        return f"the graph had {len(old)} ops, and now has {len(new)}", _SAME_OPS
+        return Difference(f"the graph had {len(old)} ops, and now has {len(new)}", _SAME_OPS)
     return None
 
 
@@ -60,12 +69,16 @@ class Recompiles:
         fused = _C.eager_mode() == _FUSED
         earlier = self._by_structure.get(structure) or (line.signatures if fused else None)
         line.signatures = self._by_structure.put(structure, signatures)
-        difference = (change, _HOLD_STILL) if change else _difference(earlier, signatures) if earlier else None
+        difference = (
+            Difference(change, _HOLD_STILL) if change else _difference(earlier, signatures) if earlier else None
+        )
         if difference is None:
             size = f"{len(signatures)} ops, ending in " if len(signatures) > 1 else ""
             events.record("compile", site, f"{size}{signatures[-1]}")
             return
-        reason, cure = difference
+        reason, cure, _ = difference
+        for listener in listeners:
+            listener(site, difference)
         events.record("recompile", site, f"{len(signatures)} ops; {reason}")
         line.recompiles[cure] += 1
         if fused and line.recompiles[cure] == _RECOMPILES_TO_WARN and cure not in self._warned and not line.warned:

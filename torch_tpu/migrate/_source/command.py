@@ -115,7 +115,9 @@ def migrate(roots: Sequence[str], write: bool) -> Report:
     migration.findings += [_unreadable(error.filename, error) for error in errors]
     for path in paths:
         migration.add(path)
-    changes = [{"file": name, "diff": diff, "written": name in migration.written} for name, diff in migration.diffs.items()]
+    changes = [
+        {"file": name, "diff": diff, "written": name in migration.written} for name, diff in migration.diffs.items()
+    ]
     done = f"{len(migration.written)} rewritten" if write else f"{len(changes)} to rewrite"
     text = "".join(migration.diffs.values()) + f"{counted(len(paths), 'file')} read, {done}."
     return Report(migration.findings, {"files_read": len(paths), "changes": changes}, text)

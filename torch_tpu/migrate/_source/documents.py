@@ -48,7 +48,11 @@ class Notebook:
             self._sources = [cell["source"] for cell in notebook["cells"]]
             is_python = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python").lower() == "python"
             for number, cell in enumerate(notebook["cells"], 1):
-                if is_python and cell["cell_type"] == "code" and (text := self._python(number, "".join(cell["source"]))):
+                if (
+                    is_python
+                    and cell["cell_type"] == "code"
+                    and (text := self._python(number, "".join(cell["source"])))
+                ):
                     code.write(f"{_CELL}{number}\n{text}\n")
         except (KeyError, TypeError, AttributeError):
             raise ValueError("it is not a notebook of nbformat 4") from None

@@ -46,7 +46,9 @@ def walk(root: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
         if folder == root or ".git" in folders + files:
             ignored |= _ignored_by_git(folder)
         folders[:] = sorted(
-            each for each in folders if not (each in _SKIPPED or folder / each in ignored or _is_environment(folder / each))
+            each
+            for each in folders
+            if not (each in _SKIPPED or folder / each in ignored or _is_environment(folder / each))
         )
         for path in (folder / each for each in sorted(files)):
             if path.suffix in _SUFFIXES and path not in ignored and not os.path.islink(path) and os.path.isfile(path):

@@ -10,7 +10,9 @@ from torch_tpu.migrate._source.syntax import KEEP, Syntax, imports, is_within, l
 
 KERNEL_FIX = "Write it as PyTorch ops, which XLA fuses, or as a Pallas kernel in torch.tpu.pallas.jax_op."
 _ATTENTION_FIX = "Use torch.nn.functional.scaled_dot_product_attention, on (batch, heads, length, width)."
-_BFLOAT16_FIX = "Keep the weights in bfloat16, and use torch.optim.AdamW or Adafactor; shard with FSDP2 if they do not fit."
+_BFLOAT16_FIX = (
+    "Keep the weights in bfloat16, and use torch.optim.AdamW or Adafactor; shard with FSDP2 if they do not fit."
+)
 _APEX_FIX = "Use torch.autocast, torch.optim.AdamW(fused=True), torch.nn.LayerNorm and DistributedDataParallel."
 _XLA_FIX = "Use plain PyTorch: torch.tpu for the device, and torch.distributed for several chips."
 

@@ -141,7 +141,9 @@ class _Round:
 
         return syntax.change(call, change)
 
-    def _call(self, call: ast.Call, name: str, first: cst.Arg | None, keywords: Sequence[str] = (), skip: int = 0) -> Edit:
+    def _call(
+        self, call: ast.Call, name: str, first: cst.Arg | None, keywords: Sequence[str] = (), skip: int = 0
+    ) -> Edit:
         """Calls `name` instead, with `first` in place of `skip` arguments, and the others given `keywords`."""
         function = cst.parse_expression(self._spell(name, call))
 
@@ -162,7 +164,9 @@ class _Round:
             return edit
         if name in _RENAMES:
             new = _RENAMES[name]
-            return self._call(call, new, None) if call and "xla" in name else syntax.replace(node, self._spell(new, node))
+            return (
+                self._call(call, new, None) if call and "xla" in name else syntax.replace(node, self._spell(new, node))
+            )
         if name.startswith(f"{_XM}.REDUCE_"):
             return syntax.replace(node, syntax.quoted(name.rpartition("_")[2].lower(), node))
         if dtype := _cuda_names.LEGACY_TYPES.get(name.removeprefix("torch.cuda.")):
@@ -194,7 +198,9 @@ class _Round:
                 is_spread = any(isinstance(each, ast.Starred) for each in call.args)
                 return None if keywords and is_spread else self._call(call, new, _argument(tpu), keywords)
             if isinstance(parent, ast.Assign | ast.IfExp | ast.Return):
-                return syntax.replace(node, f"{self._spell('functools.partial', node)}({self._spell(new, node)}, {tpu})")
+                return syntax.replace(
+                    node, f"{self._spell('functools.partial', node)}({self._spell(new, node)}, {tpu})"
+                )
             is_type = isinstance(parent, ast.arg | ast.AnnAssign | ast.Subscript | ast.BinOp | ast.FunctionDef)
             is_type |= isinstance(parent, ast.Call) and last_name(parent.func) == "isinstance"
             return syntax.replace(node, self._spell(new, node)) if is_type else None
@@ -234,9 +240,13 @@ class _Round:
             items = map(syntax.code, given.elts) if isinstance(given, ast.Tuple | ast.List) else None
             arguments = ", ".join(items) if items else f"*{self._operand(given)}" if given else ""
             return syntax.replace(call, f"{self._operand(closure)}({arguments})")
-        elif name == f"{_XM}.optimizer_step" and not self._is_parallel and (optimizer := argument(call, 0, "optimizer")):
+        elif (
+            name == f"{_XM}.optimizer_step" and not self._is_parallel and (optimizer := argument(call, 0, "optimizer"))
+        ):
             given = argument(call, 2, "optimizer_args")
-            return syntax.replace(call, f"{self._operand(optimizer)}.step({f'**{self._operand(given)}' if given else ''})")
+            return syntax.replace(
+                call, f"{self._operand(optimizer)}.step({f'**{self._operand(given)}' if given else ''})"
+            )
         elif name == "torch.distributed.init_process_group" and string_of(argument(call, 0, "backend")) == "xla":
             return syntax.replace(call, f"{self._spell('_tpu_join', call)}()")
         return None

@@ -194,12 +194,12 @@ class Strings:
     def _candidates(self) -> Iterator[tuple[ast.expr, str, str | None]]:
         """Each string that might name a device, and its new value: None where that cannot be told."""
         for node in self._syntax.nodes:
-            if isinstance(node, ast.Constant | ast.JoinedStr):
-                word = word_of(node)
-                is_candidate = _DEVICE.fullmatch(word) or _BACKEND.fullmatch(word) or word in ("gpu", "openxla")
-                if is_candidate and not isinstance(self._syntax.parents[node], ast.JoinedStr):
-                    if not self._syntax.is_kept(node):
-                        yield node, word, self._new_word(node, word)
+            word = word_of(node)
+            is_candidate = word and (_DEVICE.fullmatch(word) or _BACKEND.fullmatch(word) or word in ("gpu", "openxla"))
+            if is_candidate and not (
+                isinstance(self._syntax.parents[node], ast.JoinedStr) or self._syntax.is_kept(node)
+            ):
+                yield node, word, self._new_word(node, word)
 
     def edits(self) -> Iterator[Edit]:
         for node, word, new in self._candidates():
