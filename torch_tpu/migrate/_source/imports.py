@@ -29,8 +29,8 @@ def _with_dependencies(needs: set[str]) -> set[str]:
 
 
 def _used(syntax: Syntax) -> set[str]:
-    """The variables that are read, or that `__all__` may name."""
-    names = {node.id for node in syntax.nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    """The imported variables that are used, or that `__all__` may name."""
+    names = {node.id for node in syntax.nodes if isinstance(node, ast.Name) and syntax.resolve(node)}
     return names | set(map(string_of, syntax.nodes)) if "__all__" in syntax.text else names
 
 
@@ -98,7 +98,9 @@ def _place(syntax: Syntax, is_for_definitions: bool) -> tuple[int, str]:
             return _end_of_run(syntax, node, "torch").end_lineno, syntax.margins(node)[0]
     line = 0
     for node in syntax.tree.body:
-        if not (isinstance(node, ast.Import | ast.ImportFrom) or isinstance(node, ast.Expr) and string_of(node.value)):
+        # A docstring, or what stands for one of a notebook's magics.
+        is_preamble = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant | ast.Name)
+        if not (is_preamble or isinstance(node, ast.Import | ast.ImportFrom)):
             first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             return line if 0 < line < first else first - 1, ""
         line = node.end_lineno or 0

@@ -5,6 +5,7 @@ and imports at those places, and the bytes between edits are never touched.
 """
 
 import ast
+import collections
 import functools
 import re
 import warnings
@@ -15,8 +16,7 @@ import libcst as cst
 
 KEEP = "# torch-tpu: keep"
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_SCOPES = (ast.Module, ast.ClassDef, *_FUNCTIONS)
+_SCOPES = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Edit(NamedTuple):
@@ -101,13 +101,15 @@ class Syntax:
             node = self.parents[node]
             yield node
 
-    def _visible(self, node: ast.AST) -> dict[str, str]:
-        scopes = [scope for scope in self.ancestors(node) if isinstance(scope, _SCOPES)]
-        variables: dict[str, str] = {}
-        for scope in reversed(scopes):
-            if scope is scopes[0] or not isinstance(scope, ast.ClassDef):
-                variables |= self._bound.get(scope, {})
-        return variables
+    def _variables(self, node: ast.AST) -> collections.ChainMap[str, str]:
+        """Those that the node sees. Defaults, decorators and annotations are outside the function that they are on."""
+        scopes: list[ast.AST] = []
+        for around in self.ancestors(node):
+            is_inside = isinstance(node, ast.stmt) or node is getattr(around, "body", None)
+            if isinstance(around, _SCOPES) and is_inside and not (scopes and isinstance(around, ast.ClassDef)):
+                scopes.append(around)
+            node = around
+        return collections.ChainMap(*(self._bound.get(scope, {}) for scope in scopes))
 
     @functools.cached_property
     def _of_interest(self) -> set[str]:
@@ -120,17 +122,11 @@ class Syntax:
             return base and f"{base}.{node.attr}"
         if not isinstance(node, ast.Name) or node.id not in self._of_interest:
             return ""
-        is_nearest = True
-        for scope in self.ancestors(node):
-            if isinstance(scope, _SCOPES):
-                if node.id in self._bound.get(scope, ()) and (is_nearest or not isinstance(scope, ast.ClassDef)):
-                    return self._bound[scope][node.id]
-                is_nearest = False
-        return "torch" if node.id == "torch" else ""
+        return self._variables(node).get(node.id, "torch" if node.id == "torch" else "")
 
     def variable_for(self, module: str, node: ast.AST) -> str | None:
         """What the module is called at the node, if it is imported there."""
-        names = [name for name, imported in self._visible(node).items() if imported == module]
+        names = [name for name, imported in self._variables(node).items() if imported == module]
         return module if module in names else next(iter(names), None)
 
     @functools.cached_property
