@@ -35,7 +35,7 @@ def check(artifact: str, folder: Path, system_site_packages: bool) -> set[str]:
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", source, "absl-py", "tqdm")
     shutil.copytree(_EXAMPLES, folder / "examples")
     print(run(folder / "bin/torch-tpu", "doctor"), end="")
-    print(run(python, "-m", "examples.mingpt.train", "--steps=10").splitlines()[-1])
+    print(run(python, "-m", "examples.mingpt.main", "--steps=10").splitlines()[-1])
     print(f"{artifact}: works", flush=True)
     return set(run(python, "-c", _LIST_FILES).split())
 
