@@ -131,6 +131,19 @@ def test_grouped_mm_with_an_empty_group(shapes):
     assert_matches_cpu(torch._grouped_mm, a, b, ends)
 
 
+def test_grouped_mm_keeps_static_shapes_as_the_groups_change():
+    a, b = torch.randn(16, 8), torch.randn(3, 8, 4)
+    on_device = a.to("tpu"), b.to("tpu")
+    all_ends = torch.tensor([[4, 8, 16], [0, 12, 16], [8, 8, 16]], dtype=torch.int32)
+    with counting() as counts:
+        results = []
+        for ends in all_ends:
+            results.append(torch._grouped_mm(*on_device, ends.to("tpu")))
+            torch.tpu.synchronize()
+    assert (counts["compiles"], counts["executions"], counts["host_reads"]) == (1, 3, 0)
+    assert_close(results, [torch._grouped_mm(a, b, ends.clone()) for ends in all_ends])
+
+
 def test_grouped_mm_refuses_offsets_that_decrease():
     ends = torch.tensor([4, 2], dtype=torch.int32).to("tpu")
     with pytest.raises(RuntimeError, match="must not be negative or decrease"):

@@ -8,6 +8,9 @@
 namespace torch_tpu {
 namespace {
 
+constexpr int64_t kMinFlashLength = 1024;
+constexpr int64_t kMaxFlashFeatures = 256;  // Wider blocks may not fit a core's own memory.
+
 // PyTorch's own formula serves the rest: it broadcasts, names bad arguments, and has every kind of derivative.
 bool CanFuse(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
              const std::optional<at::Tensor>& mask, bool is_causal, bool grouped) {
@@ -24,14 +27,33 @@ bool CanFuse(const at::Tensor& query, const at::Tensor& key, const at::Tensor& v
          query.sym_size(3) == key.sym_size(3);
 }
 
+// Whether the flash kernel of lowering/ops/flash_attention.py can serve a call that can be fused.
+bool CanFlash(const at::Tensor& query, const at::Tensor& value, const std::optional<at::Tensor>& mask, double dropout) {
+  return dropout == 0 && query.scalar_type() != at::kDouble && (!mask || mask->scalar_type() == at::kBool) &&
+         query.sym_size(3) <= kMaxFlashFeatures && value.sym_size(3) <= kMaxFlashFeatures;
+}
+
+// A mask for each head takes the kernel as much memory as the scores would.
+bool ShouldFlash(const at::Tensor& query, const at::Tensor& key, const std::optional<at::Tensor>& mask) {
+  return query.sym_size(2) >= kMinFlashLength && key.sym_size(2) >= kMinFlashLength &&
+         (!mask || mask->dim() < 3 || mask->sym_size(-3) == 1);
+}
+
 int64_t ChooseBackend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                      const std::optional<at::Tensor>& mask, double /*dropout*/, bool is_causal,
+                      const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
                       std::optional<double> /*scale*/, bool grouped) {
   const at::Context& context = at::globalContext();
-  const bool wanted = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
-                      context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
-  const bool fuse = wanted && CanFuse(query, key, value, mask, is_causal, grouped);
-  return static_cast<int64_t>(fuse ? at::SDPBackend::overrideable : at::SDPBackend::math);
+  const bool plain = context.userEnabledOverrideableSDP();
+  const bool flash = context.userEnabledFlashSDP();
+  const bool either = context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
+  if (!(plain || flash || either) || !CanFuse(query, key, value, mask, is_causal, grouped)) {
+    return static_cast<int64_t>(at::SDPBackend::math);
+  }
+  const bool only_flash = flash && !plain && !either && !context.userEnabledMathSDP();
+  const bool use_kernel =
+      (flash || either) && CanFlash(query, value, mask, dropout) && (only_flash || ShouldFlash(query, key, mask));
+  // The choice is an op of its own, so that it lasts into the backward pass and into a compiled graph.
+  return static_cast<int64_t>(use_kernel ? at::SDPBackend::cudnn_attention : at::SDPBackend::overrideable);
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {

@@ -42,13 +42,11 @@ def _dropout(x: Array, p: float, rng: Array | None) -> Array:
     return jnp.where(jax.random.uniform(rng, x.shape, jnp.float32) >= p, x * (1 / (1 - p) if p < 1 else 0), 0)
 
 
-def _scale(query: Array, scale: float | None) -> float:
+def scale_of(query: Array, scale: float | None) -> float:
     return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
 
 
-def _attention_meta(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: Any, *rest: Any, **_: Any
-) -> Any:
+def attention_meta(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: Any, *rest: Any, **_: Any) -> Any:
     scores = (*query.shape[:3], key.shape[2])
     if bias is not None and torch.broadcast_shapes(bias.shape, scores) != scores:
         raise RuntimeError(f"A mask of shape {list(bias.shape)} does not fit attention scores of shape {list(scores)}")
@@ -64,7 +62,7 @@ def _attention_meta(
 
 @rule(
     aten._scaled_dot_product_fused_attention_overrideable,
-    meta=_attention_meta,
+    meta=attention_meta,
     random_when=lambda query, key, value, bias, dropout_p, *_, **__: dropout_p > 0,
 )
 def attention(
@@ -80,7 +78,7 @@ def attention(
     rng: Array | None,
     precision: lax.Precision,
 ) -> tuple[Any, ...]:
-    scores = _scores(query, key, bias, is_causal, _scale(query, scale), precision)
+    scores = _scores(query, key, bias, is_causal, scale_of(query, scale), precision)
     # A row that is masked whole gives zeros, as on the CPU.
     peak = scores.max(-1, keepdims=True)
     peak = jnp.where(peak == -jnp.inf, 0, peak)
@@ -120,7 +118,7 @@ def attention_backward(
     scale: float | None,
     precision: lax.Precision,
 ) -> tuple[Array, Array, Array, None]:
-    scale = _scale(query, scale)
+    scale = scale_of(query, scale)
     words = jnp.stack([high, low]).astype(jnp.uint32)
     rng = jax.random.wrap_key_data(words, impl="threefry2x32") if dropout_p > 0 else None
     grad, output, log_sum = (_grouped(x, key) for x in (grad, output, log_sum[..., None]))

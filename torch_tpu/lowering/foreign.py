@@ -1,0 +1,74 @@
+"""Calls JAX code that was not written for the lowering's settings, such as a Pallas kernel."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+
+from torch_tpu.lowering.context import Target
+
+# What a kernel is told when it asks which chip it is on: the device's kind, and its cores.
+_DEVICES = {"v5e": ("TPU v5 lite", 1), "v5p": ("TPU v5", 2), "v6e": ("TPU v6 lite", 1), "tpu7x": ("TPU7x", 1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    target: Target
+    x64: bool = False  # With it, a kernel's Python integers would be 64 bits wide, which Mosaic refuses.
+    precision: str | None = None
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Off a TPU, a kernel is told that it is on a v6e."""
+        on_tpu = self.target.platform == "tpu"
+        device = _DEVICES.get((self.target.chip or "") if on_tpu else "v6e")
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=device and jax.sharding.AbstractDevice(*device, "tpu"))
+        with (
+            jax.enable_x64(self.x64),
+            jax.default_matmul_precision(self.precision),
+            jax.sharding.use_abstract_mesh(mesh),
+        ):
+            yield
+
+    def trace(self, function: Callable[..., Sequence[Array]], arguments: Sequence[Any]) -> ClosedJaxpr:
+        with self.applied():
+            return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments))
+
+    def call(self, jaxpr: ClosedJaxpr, arguments: Sequence[Array]) -> list[Array]:
+        """As one primitive, because lowering a kernel traces more code, and that needs these settings too."""
+        return _call.bind(*arguments, function=jaxpr_as_fun(jaxpr), results=_types(jaxpr), settings=self)
+
+
+def _types(jaxpr: ClosedJaxpr) -> tuple[Any, ...]:
+    return tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in jaxpr.out_avals)
+
+
+def _interpreting(module: Any) -> Any:
+    """Has every kernel lowered by Pallas's plain interpreter, which needs no calls back to Python."""
+    from jax._src.pallas import pallas_call
+
+    def interpret(ctx: Any, *arguments: Any, **parameters: Any) -> Any:
+        return pallas_call._pallas_call_lowering(ctx, *arguments, **(parameters | {"interpret": True}))
+
+    rules = ((pallas_call.pallas_call_p, interpret),)
+    return module.replace(
+        lowering_parameters=dataclasses.replace(module.lowering_parameters, override_lowering_rules=rules)
+    )
+
+
+def _lower(ctx: Any, *arguments: Any, function: Callable[..., Any], results: Any, settings: Settings) -> Any:
+    if settings.target.platform != "tpu":
+        ctx = ctx.replace(module_context=_interpreting(ctx.module_context))
+    with settings.applied():
+        return mlir.lower_fun(function)(ctx, *arguments)
+
+
+_call = Primitive("call_jax")
+_call.multiple_results = True
+_call.def_abstract_eval(lambda *_, results, **__: results)
+mlir.register_lowering(_call, _lower)
