@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from torch_tpu import _C
 from torch_tpu.compile import _higher_order
 from torch_tpu.lowering.registry import RULES, aten
+from torch_tpu.runtime.op_plans import PLANNERS
 
 _PURE_NAMESPACES = {"aten", "prims", "torch_tpu", "_c10d_functional", "_dtensor"}
 _STORAGE_OPS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
@@ -42,7 +43,7 @@ def must_run_in_python(module: fx.GraphModule) -> bool:
         op = node.target
         if isinstance(op, HigherOrderOperator) and (op.name() not in _OURS or "rng" in op.name() and _on_cpu(node)):
             return True
-        if isinstance(op, OpOverload) and op not in RULES:
+        if isinstance(op, OpOverload) and op not in RULES and op not in PLANNERS:
             draws_on_cpu = torch.Tag.nondeterministic_seeded in op.tags and _device_of(node) is None
             if draws_on_cpu or op.namespace not in _PURE_NAMESPACES:
                 return True

@@ -1,0 +1,63 @@
+"""A JAX function of a call's tensors, as one node of the graph."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
+
+from torch_tpu.device import _startup
+from torch_tpu.lowering import context
+from torch_tpu.lowering.dtypes import to_jax
+from torch_tpu.lowering.foreign import Settings
+from torch_tpu.lowering.ir import Inputs
+from torch_tpu.lowering.module import jax_settings
+
+
+def _calls_back(jaxpr: Jaxpr) -> bool:
+    """Only JAX's own launches serve a callback. In one of ours it would end the process."""
+    names = (equation.primitive.name for equation in jaxpr.eqns)
+    return any(name.endswith(("callback", "debug_print")) for name in names) or any(map(_calls_back, subjaxprs(jaxpr)))
+
+
+class Traced:
+    """It is traced at once for the platform in use, so that later changes to what it closes over do not reach it."""
+
+    def __init__(self, name: str, function: Callable[..., list[Any]], tensors: Sequence[torch.Tensor]) -> None:
+        if not tensors:
+            raise TypeError(f"{name} needs at least one tensor, to know its device.")
+        self._function = function
+        self._templates = [jax.ShapeDtypeStruct(tuple(map(int, x.shape)), to_jax(x.dtype)) for x in tensors]
+        self._x64 = any(x.dtype.itemsize >= 8 and x.dtype is not torch.complex64 for x in tensors)
+        self._client = _startup.backend().client
+        self._jaxprs: dict[context.Target, ClosedJaxpr] = {}
+        with jax.default_device(self._client.device(0)), jax_settings():
+            jaxpr = self._jaxpr(self._client.target)
+        if _calls_back(jaxpr.jaxpr):
+            raise NotImplementedError(f"{name} calls back into Python, as jax.debug.print does, which a jax_op cannot.")
+        self.results = [(result.shape, getattr(torch, str(result.dtype), None)) for result in jaxpr.out_avals]
+        for result, (_, dtype) in zip(jaxpr.out_avals, self.results, strict=True):
+            if dtype is None:
+                raise TypeError(f"{name} returns an array of {result.dtype}, which PyTorch does not have.")
+
+    def _jaxpr(self, target: context.Target) -> ClosedJaxpr:
+        if target not in self._jaxprs:
+            self._jaxprs[target] = Settings(target, self._x64).trace(self._function, self._templates)
+        return self._jaxprs[target]
+
+    def _call(self, target: context.Target, arrays: Sequence[Any]) -> list[jax.Array]:
+        return Settings(target, self._x64).call(self._jaxpr(target), arrays)
+
+    def __call__(self, inputs: Inputs) -> list[jax.Array]:
+        return self._call(context.current().target, inputs.operands)
+
+    def fingerprint(self) -> str:
+        """Of what the function computes. A jaxpr's text alone would leave out constants and index maps."""
+        target = self._client.target
+        with jax.default_device(self._client.device(0)), jax_settings():
+            traced = jax.jit(lambda *arrays: self._call(target, arrays)).trace(*self._templates)
+            code = traced.lower(lowering_platforms=(target.platform,)).as_text()
+        return hashlib.sha256((re.sub(r"0x[0-9a-f]+", "", str(self._jaxpr(target))) + code).encode()).hexdigest()
