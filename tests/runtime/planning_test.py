@@ -61,6 +61,12 @@ def test_a_step_of_inference_leaves_out_the_set_up(chip, speed):
     assert 1 <= report.step_seconds / (product.flops / speed) < 1.3
 
 
+def test_many_weights_of_one_shape_share_the_program_that_draws_them():
+    with torch.tpu.plan("v6e") as report:
+        _kept = layers(20, 128)
+    assert [program.launches for program in report.programs] == [20] and report.resident_bytes == 20 * 128 * 128 * 2
+
+
 def test_shortfall_is_stated_with_what_to_try():
     with torch.tpu.plan("v5e") as report:
         _kept = [torch.full((1 << 15, 1 << 15), i, dtype=torch.float32, device="tpu") for i in range(5)]
@@ -135,7 +141,6 @@ def test_bad_requests(monkeypatch):
 
 def test_fsdp_holds_an_eighth_of_the_state():
     with torch.tpu.plan("v6e-8") as report:
-        dist.init_process_group("tpu_dist")
         assert dist.get_world_size() == int(os.environ["WORLD_SIZE"]) == 8
         model = layers()
         for part in (*model, model):

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 
@@ -18,15 +17,7 @@ from torch_tpu.runtime.planning.report import Report
 @contextlib.contextmanager
 def _as_first_rank(target: Slice) -> Iterator[None]:
     """The process is rank 0 of a group that has no other member, with the variables that torchrun would set."""
-    from unittest import mock
-
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # It serves the CPU's tensors.
-    initialize = dist.init_process_group
-
-    def join(*_: Any, **__: Any) -> None:
-        if not dist.is_initialized():
-            initialize("cpu:fake,tpu:tpu_dist", store=dist.HashStore(), rank=0, world_size=target.ranks)
-
     size = str(target.ranks)
     with contextlib.ExitStack() as undo:
         for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}.items():
@@ -35,9 +26,7 @@ def _as_first_rank(target: Slice) -> Iterator[None]:
             else:
                 undo.callback(os.environ.pop, name, None)
             os.environ[name] = value
-        # A script's own call would wait for the other ranks, or be refused as the second.
-        undo.enter_context(mock.patch.object(dist, "init_process_group", join))
-        join()
+        dist.init_process_group("cpu:fake,tpu:tpu_dist", store=dist.HashStore(), rank=0, world_size=target.ranks)
         yield
 
 
@@ -54,8 +43,8 @@ def _plan(target: Slice) -> Iterator[Report]:
 
     if target.ranks > 1 and dist.is_initialized():
         raise RuntimeError(
-            f'torch.tpu.plan("{target.name}") makes a process group of its own, but there is one already. Call '
-            "init_process_group inside the block, or not at all."
+            f'torch.tpu.plan("{target.name}") makes a process group of its own, but there is one already. Leave '
+            "out the call to init_process_group, or destroy that group first."
         )
     ledger = Ledger()
     with planning(_startup.backend(), _startup.usable_devices(), target, ledger), contextlib.ExitStack() as undo:

@@ -19,6 +19,8 @@ from torch_tpu.runtime.program import Interface, Program
 _OPTIONS = {
     # At its usual effort the compiler spends seconds on the code of each large matmul, and hours on a large model.
     "exec_time_optimization_effort": -1.0,
+    # The layers of a model then share their code.
+    "xla_tpu_enable_deduplicated_calls": True,
     # A program that is too large is then compiled all the same, which shows by how much.
     "xla_tpu_no_crash_on_oom": True,
 }
@@ -43,6 +45,15 @@ def _largest_temporaries(executable: pjrt.Executable) -> list[Tensor]:
                 Tensor(_KINDS.get(kind, kind) + bits + variant, shape, math.prod(shape) * int(bits or 8) // 8, origin)
             )
     return sorted(found, key=lambda tensor: (-tensor.bytes, tensor))[:_LARGEST]
+
+
+def _seconds(optimal: float, computing: float, moving: float) -> float:
+    """`optimal` sums the greater of those two times over the ops, but counts -1 for each that it has no model of."""
+    least = max(computing, moving)
+    if optimal >= least:
+        return optimal
+    corrected = least + (optimal - least) % 1
+    return corrected if corrected <= 2 * least else least
 
 
 class Estimator(Compiler):
@@ -92,8 +103,7 @@ class Estimator(Compiler):
             return Cost(held + extra, extra, 0, 0, 0, [], f"one of its arrays takes {int(match[1]):,} bytes")
         analysis, chip = executable.cost_analysis(), self._slice.chip
         flops, accessed = (max(analysis.get(name, 0), 0) for name in ("flops", "bytes accessed"))
-        # The compiler's time is the sum of each op's bound. It counts -1 for an op that it has no model of.
-        seconds = max(
+        seconds = _seconds(
             analysis.get("optimal_seconds", 0), flops / chip.flops_per_second, accessed / chip.bytes_per_second
         )
         temporary = executable.get_compiled_memory_stats().temp_size_in_bytes

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -12,18 +11,18 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _C
-from torch_tpu.lowering.ir import Signature
 from torch_tpu.runtime import events
 from torch_tpu.runtime.backend import Backend
+from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.executor import Executor
 from torch_tpu.runtime.faults import Fault
 from torch_tpu.runtime.launcher import Launcher
 from torch_tpu.runtime.planning.chips import Slice
 from torch_tpu.runtime.planning.costs import Estimator
 from torch_tpu.runtime.planning.ledger import Buffer, Launch, Ledger, Tensor
+from torch_tpu.runtime.planning.set_up import is_product, set_up_cuts
 from torch_tpu.runtime.program import Program
 
-_PRODUCT = re.compile(r"mm$|convolution|attention|torch\.compile")
 _ABANDONED = Fault(RuntimeError, "This tensor was made inside torch.tpu.plan, and has no values.")
 
 
@@ -68,7 +67,7 @@ class _Bookkeeper:
         self._settle(graph)
         ledger.reach(peak, cost.temporaries, donated)
         after = ledger.held_bytes - sum(tensor.bytes for tensor in donated)
-        has_products = any(_PRODUCT.search(signature.name) for signature in signatures)
+        has_products = any(map(is_product, signatures))
         site = str(events.current_site())
         ledger.launches.append(Launch(cost, len(signatures), site, has_products, before, peak, after))
 
@@ -82,17 +81,6 @@ class _Bookkeeper:
         live = list(itertools.compress(range(len(results)), graph.live))
         tensors = [_tensor(view.storage_dtype, view.storage_shape, op) for view, op in map(results.__getitem__, live)]
         graph.launch(_Outputs([Buffer(self._ledger, tensor) for tensor in tensors]), _C.Ports([], live), [], _C.Trail())
-
-
-def _end_of_set_up(signatures: Sequence[Signature], live: bytes) -> int | None:
-    """One past the last op that makes a lasting tensor before the first matrix product, if there is a product."""
-    end = results = 0
-    for i, signature in enumerate(signatures):
-        if _PRODUCT.search(signature.name):
-            return end
-        if any(live[results : (results := results + len(signature.results))]):
-            end = i + 1
-    return None
 
 
 class _Session:
@@ -109,11 +97,10 @@ class _Session:
         self.wait = self._executor.wait
 
     def run(self, graph: _C.Graph) -> None:
-        # Without gradients nothing cuts a model's initialisation from its first call, whose time would include it.
-        if not self._is_set_up and (end := _end_of_set_up(graph.signatures(), graph.live)) is not None:
-            self._is_set_up = True
-            if end:
-                return graph.split([end])
+        if not self._is_set_up:
+            self._is_set_up = any(map(is_product, graph.signatures()))
+            if cuts := set_up_cuts(read_graph(graph), graph.live):
+                return graph.split(cuts)
         self._executor.run(graph)
 
     def capacity(self, device: int) -> int:
