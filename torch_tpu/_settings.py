@@ -72,6 +72,7 @@ PLATFORM = Setting("TORCH_TPU_PLATFORM", _platform, "", "tpu, cpu, or the path o
 CPU_DEVICES = Setting("TORCH_TPU_CPU_DEVICES", _device_count, "1", "a whole number from 1 to 64")
 CACHE_DIR = Setting("TORCH_TPU_CACHE_DIR", _cache_folder, "", "a folder, or empty to turn the disk cache off")
 CACHE_SIZE = Setting("TORCH_TPU_CACHE_SIZE", _size, "4G", "a number of bytes, such as 500M or 4G")
+DEBUG_NANS = _choice("TORCH_TPU_DEBUG_NANS", {"0": False, "1": True}, "0")
 DUMP_DIR = Setting("TORCH_TPU_DUMP_DIR", _folder, "", "a folder")
 FALLBACK = _choice("TORCH_TPU_FALLBACK", {"warn": "warn", "error": "error"}, "warn")
 LAUNCH_BLOCKING = _choice("TORCH_TPU_LAUNCH_BLOCKING", {"0": False, "1": True}, "0")

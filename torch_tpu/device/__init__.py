@@ -3,6 +3,7 @@
 import torch
 
 from torch_tpu import _C
+from torch_tpu.device import profiler
 from torch_tpu.device._devices import (
     current_device,
     device,
@@ -70,6 +71,7 @@ __all__ = [
     "metrics",
     "plan",
     "precision",
+    "profiler",
     "reset_peak_memory_stats",
     "seed",
     "set_device",

@@ -6,14 +6,18 @@ import warnings
 
 import numpy as np
 import torch
+from torch._C._profiler import _RecordFunctionFast as span
 
 import torch_tpu.lowering.ops  # noqa: F401  It registers the rules.
 from torch_tpu import _C, _settings
 from torch_tpu.lowering import registry
 from torch_tpu.lowering.dtypes import to_jax
 from torch_tpu.runtime import call_plans, events, metrics, op_plans, pjrt
+from torch_tpu.runtime.compiler import Compiler
 from torch_tpu.runtime.executor import Executor
 from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.launcher import Launcher
+from torch_tpu.runtime.nans import NanLauncher
 
 
 def register_ops() -> None:
@@ -29,7 +33,14 @@ class Backend:
 
     def __init__(self, device_count: int) -> None:
         self.client = pjrt.open_client(device_count)
-        self.executor = Executor(self.client)
+        compiler = Compiler(self.client)
+        if _settings.DEBUG_NANS.get():
+            launcher = NanLauncher(self.client, compiler)
+            self.executor = Executor(self.client, compiler, launcher, donates=False)
+            self.note_op = launcher.note_op
+            _C.observe_ops(True)
+        else:
+            self.executor = Executor(self.client, compiler, Launcher(self.client))
         self.run = self.executor.run
         self.wait = self.executor.wait
         self.capacity = self.client.capacity
@@ -41,7 +52,8 @@ class Backend:
     def upload(self, device: int, dtype: torch.dtype, shape: tuple[int, ...], data: memoryview) -> pjrt.Buffer:
         host = np.frombuffer(data, to_jax(dtype)).reshape(shape)
         try:
-            return self.client.upload(device, host)
+            with span("tpu::copy_from_host"):
+                return self.client.upload(device, host)
         except RuntimeError as error:
             Fault.of_exception(f"{host.nbytes:,} bytes cannot be copied to tpu:{device}", error).throw()
 
@@ -50,13 +62,15 @@ class Backend:
         events.record("host read", events.current_site())
         if isinstance(buffer, Fault):
             buffer.throw()
-        host = self.client.download(buffer)
-        np.frombuffer(data, host.dtype).reshape(host.shape)[...] = host
+        with span("tpu::copy_to_host"):
+            host = self.client.download(buffer)
+            np.frombuffer(data, host.dtype).reshape(host.shape)[...] = host
 
     def transfer(self, buffer: pjrt.Buffer | Fault, device: int) -> pjrt.Buffer:
         if isinstance(buffer, Fault):
             buffer.throw()
-        return self.client.transfer(buffer, device)
+        with span("tpu::copy_between_devices"):
+            return self.client.transfer(buffer, device)
 
     def note_fallback(self, op: str) -> None:
         site = events.current_site()

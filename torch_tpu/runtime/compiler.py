@@ -12,6 +12,7 @@ import jax
 import jaxlib
 import numpy as np
 import torch
+from torch._C._profiler import _RecordFunctionFast as span
 
 from torch_tpu import _settings
 from torch_tpu._version import __version__
@@ -71,8 +72,9 @@ class Compiler:
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             return build()
         self._interrupted = {(key, device): future}
-        while not future.done():  # Ctrl-C may land on another thread, and would not end a wait with no time limit.
-            concurrent.futures.wait([future], timeout=0.1)
+        with span("tpu::compile"):
+            while not future.done():  # Ctrl-C may land on another thread, and would not end a wait with no time limit.
+                concurrent.futures.wait([future], timeout=0.1)
         self._interrupted = {}
         return future.result()
 

@@ -28,11 +28,12 @@ def _is_short_of_mappings() -> bool:
 
 
 class Executor:
-    def __init__(self, client: pjrt.Client, compiler: Compiler | None = None, launcher: Launcher | None = None) -> None:
-        self.launcher = launcher or Launcher(client)
+    def __init__(self, client: pjrt.Client, compiler: Compiler, launcher: Launcher, donates: bool = True) -> None:
+        self.launcher = launcher
+        self._donates = donates
         self.families: Lru[tuple[bytes, int], Family] = Lru(_MAX_FAMILIES)
         self._client = client
-        self._compiler = compiler or Compiler(client)
+        self._compiler = compiler
         self._growth = Growth()
         self._recompiles = Recompiles()
         self._whole_failed: Fault | None = None  # A graph that was halved, until one of its ops is found to blame.
@@ -66,7 +67,7 @@ class Executor:
             return None
         traced = read_graph(graph)
         self._make_room(len(signatures))
-        family = family or self.families.put((graph.shapes, graph.device), Family(traced))
+        family = family or self.families.put((graph.shapes, graph.device), Family(traced, self._donates))
         try:
             program, compiled = self._compiler.program(traced, graph.shapes, family.choose_variant(graph), graph.device)
             self._check_fits(program, graph.device)

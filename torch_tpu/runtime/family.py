@@ -26,7 +26,8 @@ def _type(view: View) -> tuple[object, ...]:
 
 
 class Family:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, donates: bool = True) -> None:
+        self._donates = donates
         self._inputs, self._results = graph.inputs, graph.results
         self._constants = graph.ints
         self._constant_bytes = graph.ints.tobytes()
@@ -73,7 +74,7 @@ class Family:
         self._programs = [program, *self._programs[: _MAX_PROGRAMS - 1]]
 
     def _exact_variant(self, graph: _C.Graph, outputs: Sequence[int]) -> Variant:
-        free = _indices(graph.donatable)
+        free = _indices(graph.donatable) if self._donates else []
         input_storages, result_storages = graph.input_storages(), graph.result_storages()
         # A storage's old buffer goes to its new value first, which lets XLA update it in place.
         by_storage = {(input_storages[i], _type(self._inputs[i])): i for i in free}

@@ -3,6 +3,7 @@
 import collections
 
 import numpy as np
+from torch._C._profiler import _RecordFunctionFast as span
 
 from torch_tpu import _C
 from torch_tpu.runtime import metrics, pjrt
@@ -42,7 +43,10 @@ class Launcher:
         try:
             self.watchdog.check()
             run = self._client.runner(program.executable, ranks)
-            graph.launch(run, program.ports, self._scalars.of(graph, program), trail)
+            with span("tpu::launch"):
+                outputs = graph.launch(run, program.ports, self._scalars.of(graph, program), trail)
+            if program.ports.handlers is None and not ranks:
+                program.ports.handlers = pjrt.result_handlers(outputs)
         except RuntimeError as error:
             self.fail(graph, self._execution_fault(program, error))
         metrics.count("executions")
@@ -71,11 +75,12 @@ class Launcher:
         if trail.status is not None:
             checks, failed = program.interface.checks, []
             try:
-                self.watchdog.wait(trail.status, timeout)
-                if checks:
-                    failed = np.flatnonzero(self._client.download(trail.status)).tolist()
-                else:
-                    trail.status.block_until_ready()
+                with span("tpu::wait"):
+                    self.watchdog.wait(trail.status, timeout)
+                    if checks:
+                        failed = np.flatnonzero(self._client.download(trail.status)).tolist()
+                    else:
+                        trail.status.block_until_ready()
             except RuntimeError as error:
                 fault = self._execution_fault(program, error)
                 self.note(fault)

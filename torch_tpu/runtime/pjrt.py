@@ -8,16 +8,17 @@ import hashlib
 import importlib.metadata
 import math
 import os
+import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import xla_bridge
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, _profiler, xla_client
 from numpy.typing import NDArray
 
 from _torch_tpu_autoload import find_chips
@@ -28,6 +29,7 @@ Buffer = Any
 Executable = Any
 
 _NO_LIBTPU = "libtpu is not installed: run `pip install 'libtpu==0.0.42.*'`, or install this package's `tpu` extra."
+_profiling = threading.Lock()
 
 
 def _placement(devices: Sequence[Any], overrides: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -171,6 +173,22 @@ class Client:
             importlib.import_module("jaxlib.cpu._lapack").initialize()
         return self._client.deserialize_executable(code, *_placement(self._replicas(device, ranks), options))
 
+    @contextlib.contextmanager
+    def profiling(self, folder: str) -> Iterator[None]:
+        """jax.profiler would start JAX's own platforms as well."""
+        if not _profiling.acquire(blocking=False):
+            raise RuntimeError("A trace is being taken already, and XLA takes one at a time.")
+        try:
+            options = _profiler.ProfileOptions()
+            options.python_tracer_level = 0  # Every call inside PyTorch would bury the programs.
+            session = _profiler.ProfilerSession(options)
+            try:
+                yield
+            finally:
+                session.stop_and_export(folder)
+        finally:
+            _profiling.release()
+
     def memory_stats(self, device: int) -> Mapping[str, int]:
         return (self.device(device).memory_stats() if self.target.platform == "tpu" else None) or {}
 
@@ -257,6 +275,11 @@ class TpuCompiler:
             raise ValueError(f"its slice has {len(self.devices)} chips, which is too few for the ranks {list(ranks)}.")
         chips = [self.devices[rank] for rank in ranks or (0,)]
         return chips[0].client.compile(module, *_placement(chips, options))
+
+
+def result_handlers(buffers: Sequence[Buffer]) -> list[Any]:
+    """What makes a launch's results into buffers like these."""
+    return [xla_client.array_result_handler(x.aval, x.sharding, committed=True, _skip_checks=True) for x in buffers]
 
 
 def working_bytes(executable: Executable) -> int:

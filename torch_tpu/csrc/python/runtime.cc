@@ -65,24 +65,32 @@ struct Trail {
 struct Ports {
   std::vector<size_t> inputs;
   std::vector<size_t> outputs;
+  py::object handlers = py::none();  // jaxlib's makers of each output's array, once known: ten times quicker.
 };
 
 // All in one call, with no Python code in between, so that Ctrl-C cannot come between donating and settling.
-void Launch(Graph& graph, const py::handle& execute, const Ports& ports, const py::list& scalars, Trail& trail) {
+py::list Launch(Graph& graph, const py::handle& execute, const Ports& ports, const py::list& scalars, Trail& trail) {
   py::list arguments;
   for (const size_t input : ports.inputs) arguments.append(FromHandle(graph.inputs.at(input)->handle()));
   for (const py::handle scalar : scalars) arguments.append(scalar);
-  const py::list outputs = execute(arguments).attr("disassemble_into_single_device_arrays")();
-  const auto only_shard = [&](size_t i) { return py::object(py::list(outputs[i])[0]); };
+  const py::object results = execute(arguments);
+  py::list outputs;
+  if (ports.handlers.is_none()) {
+    const py::list all = results.attr("disassemble_into_single_device_arrays")();
+    for (const py::handle shards : all) outputs.append(shards[py::int_(0)]);
+  } else {
+    outputs = results.attr("consume_with_handlers")(ports.handlers);
+  }
 
   for (Value* input : graph.inputs) Trail::Add(trail.inputs, input);
   for (size_t i = 0; i < ports.outputs.size(); ++i) {
     Value* result = graph.results.at(ports.outputs[i]);
-    result->Settle(Value::State::kReady, ToHandle(only_shard(i)));
+    result->Settle(Value::State::kReady, ToHandle(outputs[i]));
     Trail::Add(trail.outputs, result);
   }
-  trail.status = only_shard(ports.outputs.size());
+  trail.status = outputs[ports.outputs.size()];
   graph.done = true;
+  return outputs;
 }
 
 void Fail(Graph& graph, py::object fault) {
@@ -108,9 +116,10 @@ std::vector<uintptr_t> ResultIds(const Graph& graph) {
   return ids;
 }
 
-py::list InputBuffers(const Graph& graph) {
+// None stands for a value that has not been computed.
+py::list Buffers(const std::vector<Value*>& values) {
   py::list buffers;
-  for (const Value* value : graph.inputs) buffers.append(FromHandle(value->handle()));
+  for (const Value* value : values) buffers.append(value->handle() ? FromHandle(value->handle()) : py::none());
   return buffers;
 }
 
@@ -145,7 +154,9 @@ void BindRuntime(py::module_& module) {
   module.def("restore_contents", RestoreContents);
   module.def("observe_ops", [](bool observed) { op_observer = observed ? NoteOp : nullptr; });
 
-  py::class_<Ports>(module, "Ports").def(py::init<std::vector<size_t>, std::vector<size_t>>());
+  py::class_<Ports>(module, "Ports")
+      .def(py::init<std::vector<size_t>, std::vector<size_t>>())
+      .def_readwrite("handlers", &Ports::handlers);
 
   py::class_<Trail>(module, "Trail")
       .def(py::init<>())
@@ -173,7 +184,8 @@ void BindRuntime(py::module_& module) {
       .def("recomputed", Recomputed)
       .def("input_storages", [](const Graph& graph) { return StorageIds(graph.inputs); })
       .def("result_storages", [](const Graph& graph) { return StorageIds(graph.results); })
-      .def("input_buffers", InputBuffers)
+      .def("input_buffers", [](const Graph& graph) { return Buffers(graph.inputs); })
+      .def("result_buffers", [](const Graph& graph) { return Buffers(graph.results); })
       .def("result_ids", ResultIds)
       .def("launch", Launch)
       .def("fail", Fail)
