@@ -15,7 +15,8 @@ from typing import Any
 import torch.distributed as dist
 from absl import flags
 from peft import LoraConfig, PeftModel, get_peft_model
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.distributed import DistributedConfig
 
@@ -25,7 +26,7 @@ from examples.shared.files import InputError, output_folder, user_path
 from examples.shared.generation import Writer
 
 BATCH_SIZE = 4
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 flags.adopt_module_key_flags(command)
 _MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name on the hub, or a folder.")
@@ -53,6 +54,19 @@ def load_model() -> Any:
     return pretrained.load(AutoModelForCausalLM.from_pretrained, _MODEL.value, **options)
 
 
+def replicate_whole_adapters(model: Any) -> None:
+    """PEFT shards one matrix of each LoRA pair, and leaves the other a plain tensor. AdamW and clipping take no mix."""
+    mesh = next(weight.device_mesh for weight in model.parameters() if isinstance(weight, DTensor))
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) and layer.weight.requires_grad and not isinstance(layer.weight, DTensor):
+            distribute_module(
+                layer,
+                mesh,
+                input_fn=lambda _, inputs, mesh: DTensor.from_local(inputs[0], mesh),
+                output_fn=lambda _, output, mesh: output.to_local(),
+            )
+
+
 def loss_of(model: Any, tokens: Tensor, labels: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=labels, use_cache=False).loss
 
@@ -71,7 +85,7 @@ def typed_messages() -> Iterator[str]:
     """Until an empty line. The first rank reads them for all."""
     while True:
         print("\n> ", end="", flush=True)
-        line = [sys.stdin.readline().strip() if RANKS == 1 or dist.get_rank() == 0 else ""]
+        line = [sys.stdin.readline().strip() if RANK == 0 else ""]
         if RANKS > 1:
             dist.broadcast_object_list(line)
         if not line[0]:
@@ -110,11 +124,13 @@ def tune_and_chat() -> None:
         model = pretrained.load(load_adapter, _ADAPTER.value)
     elif tunes:
         model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"]))
+    if tunes and RANKS > 1:
+        replicate_whole_adapters(model)
     command.place(model)
 
     results = [fine_tune(model, tokenizer, chats)] if tunes else []
     if folder:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, is_main_process=RANK == 0)
     writer = Writer(model, tokenizer, context=_CONTEXT.value, temperature=_TEMPERATURE.value)
     results.append(f"{converse(writer, tokenizer)} replies")
     command.report(", ".join(results), writer.tokens_a_second, "tokens")
@@ -127,7 +143,7 @@ def main() -> None:
                 raise InputError("--device", "under torchrun, Transformers puts the shards on the tpu device")
             dist.init_process_group("tpu_dist")
             stack.callback(dist.destroy_process_group)
-            if dist.get_rank():  # Every rank computes the same reply, and the first prints it.
+            if RANK:  # Every rank computes the same reply, and the first prints it.
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         tune_and_chat()
 

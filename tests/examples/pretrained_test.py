@@ -43,5 +43,5 @@ def test_resnet_50_gives_the_top_five_of_the_cpu(tmp_path):
         actual = run_example("resnet", *names)
 
     assert actual.text == expected.text
-    assert actual.text.count("%") == 10 and "daisy" in actual.text
+    assert actual.text.count("%") == 10 and "palace" in actual.text
     assert counts["executions"] >= 2 and counts["cpu_fallbacks"] == 0

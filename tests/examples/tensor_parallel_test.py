@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.examples.running import run_example
 from tests.support.process import environment
@@ -27,14 +29,15 @@ def words(output):
     return " ".join(lines).split()
 
 
-def test_two_ranks_fine_tune_chat_and_save_as_one_does(tiny_llama, monkeypatch):
-    chat, typed = [f"--model={tiny_llama}", "--tokens=12", "--interactive"], "Hello\nWho are you?\n"
+def test_two_ranks_fine_tune_chat_and_save_as_one_does(tiny_llama, tmp_path, monkeypatch):
+    model, typed = [f"--model={tiny_llama}", "--tokens=12"], "Hello\nWho are you?\n"
+    run_example("llama", *model, "--device=cpu", "--steps=1", "--save=start")
+    flags = [*model, "--adapter=start", "--steps=5", "--interactive"]
     monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-    expected = run_example("llama", *chat, "--steps=10", "--device=cpu").output
+    expected = run_example("llama", *flags, "--device=cpu", "--save=one").output
 
-    actual = torchrun(*chat, "--steps=10", "--save=adapter", input=typed)
+    actual = torchrun(*flags, "--save=two", input=typed)
 
-    assert words(actual) == words(expected)
-    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-    loaded = run_example("llama", *chat, "--adapter=adapter", "--device=cpu").output
-    assert loaded.splitlines()[:-1] == expected.splitlines()[:-1]
+    assert words(actual) == words(expected) and "2 replies" in actual
+    one, two = (load_file(tmp_path / folder / "adapter_model.safetensors") for folder in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=1e-4, rtol=0)  # A step moves a weight by about 2e-3.
