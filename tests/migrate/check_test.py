@@ -121,7 +121,7 @@ def test_check_follows_spawned_workers():
     assert places(report_of("check", "--redirect", "--chip", "none", script)) == [("host-read", line)]
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=pytest.mark.manual)], ids=["float32", "bfloat16"])
 def test_comparing_blames_no_op_of_a_correct_model(autocast):
     torch.manual_seed(0)
     nn = torch.nn

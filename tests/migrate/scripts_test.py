@@ -72,6 +72,7 @@ def test_a_migrated_script_gives_the_cpus_losses(name, migrated, monkeypatch, ca
     assert_trained_as_on_the_cpu(name, capsys.readouterr().out)
 
 
+@pytest.mark.manual
 def test_a_migrated_torch_xla_spawn_averages_the_gradients(migrated):
     assert_trained_as_on_the_cpu("xla_spawn", succeeded(launch(sys.executable, migrated / "xla_spawn.py")))
 

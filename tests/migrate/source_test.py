@@ -53,6 +53,7 @@ REWRITES = {
     'str(x.device).startswith("cuda")': 'str(x.device).startswith("tpu")',
     'match device:\n    case "cuda": pass': 'match device:\n    case "tpu": pass',
     'load(device_map={"": "cuda"})': 'load(device_map={"": "tpu"})',
+    '{"cuda": torch.cuda.synchronize}': '{"tpu": torch.tpu.synchronize}',
     'Trainer(accelerator="gpu")': 'Trainer(accelerator="tpu")',
     'p.add_argument("--dist-backend", default="nccl")': 'p.add_argument("--dist-backend", default="tpu_dist")',
     'init_process_group("cpu:gloo,cuda:nccl")': 'init_process_group("cpu:gloo,tpu:tpu_dist")',
@@ -82,6 +83,7 @@ def test_rewrites(port, old):
         'p.add_argument("--cuda", help="use cuda")',
         "use_cuda = args.cuda and self.is_cuda",
         'devices = ["cuda", "tpu"]',
+        "quantizer.cuda(x, meta=meta)",
         "torch.backends.cuda.matmul.allow_tf32 = bool(torch.version.cuda)",
         "def f(torch): torch.cuda.synchronize()",
         "x.cuda(torch.cuda.graph)  # torch-tpu: keep",
@@ -182,6 +184,14 @@ torch.cuda.get_device_properties(0).major  # cuda-api
 xm.all_reduce("sum", x, groups=groups)  # torch-xla-api
 Model(attn_implementation="flash_attention_2")  # flash-attn
 build(model, "cuda")  # unclear-string
+Session(provider=choose(["cpu", "cuda", "webgpu"]))  # unclear-string
+y = triton_norm(x) if x.is_cuda else norm(x)  # cuda-guard
+def norm(x):
+    if x.device.type != "cuda":  # cuda-guard
+        return x
+    return flash_attention(x)
+if torch.cuda.is_available():
+    device, major = "cuda", torch.cuda.get_device_capability()[0]  # cuda-api
 """
 
 

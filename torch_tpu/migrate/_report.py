@@ -10,7 +10,7 @@ SCHEMA = 1
 CODES = frozenset(
     """
     needs-rewrite unreadable unwritable triton cuda-kernel flash-attn bitsandbytes apex cuda-library cuda-graph
-    cuda-api torch-xla-api unclear-string
+    cuda-api cuda-guard torch-xla-api unclear-string
     script-error device-unused fallback recompile host-read refused mismatch
     does-not-fit
     wrong-version bad-setting no-libtpu no-chip chip-busy no-permission cache-unwritable computation-failed

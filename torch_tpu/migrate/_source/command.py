@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import gc
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +18,27 @@ from torch_tpu.migrate._source.leftovers import KERNEL_FIX, leftovers
 from torch_tpu.migrate._source.rewrite import PARALLEL, rewrite
 from torch_tpu.migrate._source.syntax import Syntax, parse, split_lines
 
-_RELEVANT = re.compile(
-    r"cuda|CUDA|nccl|NCCL|xla|[\"']gpu[\"']|autocast|GradScaler|DDPStrategy|cpp_extension|triton|liger_kernel|flash_att"
-    r"|xformers|bitsandbytes|BitsAndBytes|load_in_|apex|cupy|deepspeed|pynvml|tensorrt|transformer_engine"
-)
+_WORDS = """
+    cuda nccl NCCL xla "gpu" 'gpu' is_autocast_enabled() get_autocast_gpu GradScaler DDPStrategy cpp_extension triton
+    liger_kernel xformers bitsandbytes BitsAndBytes load_in_ apex cupy deepspeed pynvml tensorrt transformer_engine
+""".split()  # noqa: SIM905
+_FLASH_ATTENTION = re.compile(r"flash_att(?:(?<= flash_att)n|(?<=[\"']flash_att)ention)")
+
+
+def _is_relevant(code: str) -> bool:
+    return any(word in code for word in _WORDS) or bool(_FLASH_ATTENTION.search(code))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Syntax trees have no cycles, and looking for some would take longer than parsing does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _diff(name: str, old: dict[int | None, str], new: dict[int | None, str]) -> Iterator[str]:
@@ -61,7 +79,7 @@ class _Migration:
         try:
             document = (Notebook if path.suffix == ".ipynb" else PythonFile)(path.read_bytes())
             self.findings += [_unreadable(name, error, cell) for cell, error in document.broken.items()]
-            if not _RELEVANT.search(document.code):
+            if not _is_relevant(document.code):
                 parse(document.code)
                 return
             old = Syntax(document.code)
@@ -114,7 +132,8 @@ def migrate(roots: Sequence[str], write: bool) -> Report:
     migration = _Migration(write, any(map(_starts_processes, paths)))
     migration.findings += [_unreadable(error.filename, error) for error in errors]
     for path in paths:
-        migration.add(path)
+        with _without_collection():
+            migration.add(path)
     changes = [
         {"file": name, "diff": diff, "written": name in migration.written} for name, diff in migration.diffs.items()
     ]

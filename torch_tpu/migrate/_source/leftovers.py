@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch_tpu.migrate import _cuda_names
 from torch_tpu.migrate._report import Finding
+from torch_tpu.migrate._source.guards import is_guard
 from torch_tpu.migrate._source.strings import Strings
 from torch_tpu.migrate._source.syntax import KEEP, Syntax, imports, is_within, last_name, string_of
 
@@ -83,6 +84,13 @@ def _of_name(syntax: Syntax, node: ast.Name | ast.Attribute) -> Iterator[Leftove
 
 def _of_node(syntax: Syntax, node: ast.AST) -> Iterator[Leftover]:
     match node:
+        case ast.Name() | ast.Attribute() | ast.Constant() if is_guard(syntax, node):
+            message = "This test for CUDA was left, as it seems to keep other devices from code that only a GPU runs."
+            yield (
+                "cuda-guard",
+                message,
+                f"If a TPU should take the other branch, end the line with `{KEEP}`; if not, port both.",
+            )
         case ast.Name() | ast.Attribute():
             yield from _of_name(syntax, node)
         case ast.Import() | ast.ImportFrom():

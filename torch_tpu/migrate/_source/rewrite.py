@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from torch_tpu.migrate import _cuda_names
+from torch_tpu.migrate._source.guards import is_guard
 from torch_tpu.migrate._source.imports import settle_imports
 from torch_tpu.migrate._source.strings import Strings
 from torch_tpu.migrate._source.syntax import Edit, Syntax, argument, last_name, string_of
@@ -102,7 +103,7 @@ class _Round:
                 if is_ours or last_name(node) in ("cuda", "is_cuda"):
                     parent = syntax.parents[node]
                     call = parent if isinstance(parent, ast.Call) and parent.func is node else None
-                    if not syntax.is_kept(call or node) and syntax.is_placed(call or node):
+                    if not (syntax.is_kept(call or node) or is_guard(syntax, node)) and syntax.is_placed(call or node):
                         edit = self._of_name(name, node, call) if is_ours else self._of_method(node, call)
                         yield from [edit] if edit else []
         yield from syntax.remove(self._removed)
@@ -127,6 +128,8 @@ class _Round:
             return None if call or is_own or _SETTINGS.fullmatch(last_name(node.value)) else renamed
         if call is None or isinstance(node.value, ast.Call) and last_name(node.value.func) == "super":
             return None
+        if any(keyword.arg not in (None, "device", "non_blocking", "memory_format") for keyword in call.keywords):
+            return None  # It is not PyTorch's method.
         device = argument(call, 0, "device")
         index = device.value if isinstance(device, ast.Constant) and type(device.value) is int else None
         is_loading = any(getattr(around, "arg", None) == "map_location" for around in syntax.ancestors(node))

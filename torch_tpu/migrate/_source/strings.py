@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torch_tpu.migrate._cuda_names import backend_for
+from torch_tpu.migrate._source.guards import is_guard
 from torch_tpu.migrate._source.syntax import Edit, Syntax, argument, is_within, last_name, string_of
 
 _DEVICE = re.compile(r"(cuda|xla)(:(\d*|%[dsi]|\{\w*\}))?")
@@ -13,6 +14,7 @@ _BACKEND = re.compile(r"(\w+:\w+,)*(cuda:)?(nccl|NCCL)(,\w+:\w+)*")
 _DEVICE_LABEL = re.compile(r"(^|_)(devices?|dev|map_location|accelerator)\d*($|_)")
 _NOT_A_DEVICE_LABEL = re.compile(r"_(message|msg|label|title|text|help|dir|path|file|suffix|prefix|tag)$")
 
+_DEVICE_CHOICES = {"", "auto", "cpu", "cuda", "gpu", "hpu", "meta", "mps", "npu", "tpu", "xla", "xpu"}
 _TAKE_A_DEVICE = {"to", "to_empty", "autocast", "GradScaler", "Generator", "is_autocast_enabled", "get_autocast_dtype"}
 _TAKE_A_BACKEND = {"init_process_group", "new_group", "init_distributed"}
 _KEYED_BY_FIRST_ARGUMENT = {"get", "getenv", "getattr", "setattr", "setdefault", "pop", "DEFINE_string", "DEFINE_enum"}
@@ -128,6 +130,8 @@ class Strings:
             case ast.Dict(keys=keys, values=values):
                 if node in values:
                     yield string_of(keys[values.index(node)])  # type: ignore[arg-type]
+                elif is_within(self._syntax.resolve(values[keys.index(node)]), "torch.cuda", "torch.tpu"):  # type: ignore[arg-type]
+                    yield "device"  # A table of each device's function.
                 yield from (label for label in self._labels(parent) if label in ("map_location", "device_map"))
             case ast.Compare():
                 yield from (_label_of(other) for other in (parent.left, *parent.comparators) if other is not node)
@@ -167,6 +171,8 @@ class Strings:
         return False
 
     def _new_word(self, node: ast.AST, word: str) -> str | None:
+        if is_guard(self._syntax, node):
+            return word
         labels = set(map(_snake_case, self._labels(node))) - {""}
         others = set() if self._is_in_message(node) else self._alternatives(node)
         if others & {"tpu", "tpu_dist"} and not isinstance(self._syntax.parents[node], ast.IfExp):
@@ -189,7 +195,8 @@ class Strings:
                 return word
             return "tpu" + word[3:] if is_device else word
         has_index = ":" in word and not self._is_in_message(node) and word != "cuda:"
-        return "tpu" + word[4:] if is_device or has_index or "cpu" in others else None
+        is_choice = "cpu" in others and (others <= _DEVICE_CHOICES or isinstance(self._syntax.parents[node], ast.IfExp))
+        return "tpu" + word[4:] if is_device or has_index or is_choice else None
 
     def _candidates(self) -> Iterator[tuple[ast.expr, str, str | None]]:
         """Each string that might name a device, and its new value: None where that cannot be told."""
