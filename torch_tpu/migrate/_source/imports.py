@@ -9,7 +9,7 @@ from typing import Any
 
 import libcst as cst
 
-from torch_tpu.migrate._source.syntax import Edit, Syntax, imports, is_within, last_name, string_of
+from torch_tpu.migrate._source.syntax import IMPORTS, Edit, Syntax, imports, is_within, last_name, string_of
 
 _MODULES = ("functools", "os", "socket", "torch")
 
@@ -30,8 +30,8 @@ def _with_dependencies(needs: set[str]) -> set[str]:
 
 def _used(syntax: Syntax) -> set[str]:
     """The imported variables that are used, or that `__all__` may name."""
-    names = {node.id for node in syntax.nodes if isinstance(node, ast.Name) and syntax.resolve(node)}
-    return names | set(map(string_of, syntax.nodes)) if "__all__" in syntax.text else names
+    names = {node.id for node in syntax.nodes(ast.Name) if syntax.resolve(node)}
+    return names | set(map(string_of, syntax.nodes(ast.Constant))) if "__all__" in syntax.text else names
 
 
 def _without(statement: Any, unwanted: list[bool]) -> cst.CSTNode:
@@ -50,7 +50,7 @@ def _removals(original: Syntax, syntax: Syntax) -> Iterator[Edit]:
         return is_within(imported, "torch_xla") or (is_within(imported, "torch") and variable in before - {"torch"})
 
     emptied = []
-    for node in syntax.nodes:
+    for node in syntax.nodes(*IMPORTS):
         unwanted = [is_unwanted(imported, variable) for _, imported, variable in imports(node)]
         if any(unwanted) and not syntax.is_kept(node):
             if all(unwanted):
@@ -90,8 +90,8 @@ def _place(syntax: Syntax, is_for_definitions: bool) -> tuple[int, str]:
         )
 
     packages = "torch", "torch_xla", "torch_tpu"
-    found = [node for node in syntax.nodes if _imports_from(node, *packages) and _has_own_lines(syntax, node)]
-    for node in found:  # The outermost come first.
+    found = [node for node in syntax.nodes(*IMPORTS) if _imports_from(node, *packages) and _has_own_lines(syntax, node)]
+    for node in sorted(found, key=lambda node: (node.col_offset, node.lineno)):
         if node in syntax.tree.body:
             return _end_of_run(syntax, node, *packages).end_lineno, ""
         if not is_for_definitions and runs_at_import(node) and _imports_from(node, "torch"):
@@ -134,8 +134,7 @@ def _additions(syntax: Syntax, needs: set[str]) -> Iterator[Edit]:
 
 
 def settle_imports(original: Syntax, rewritten: Syntax, needs: set[str]) -> Syntax:
-    drops_torch_xla = any(_removals(original, rewritten)) if "torch_xla" in rewritten.text else False
-    if rewritten is original and not drops_torch_xla:
+    if rewritten is original and not ("torch_xla" in original.text and any(_removals(original, original))):
         return original
     syntax = rewritten.edited(_additions(rewritten, needs)) if rewritten.tree.body else rewritten
     return syntax.edited(_removals(original, syntax))

@@ -7,7 +7,7 @@ from torch_tpu.migrate import _cuda_names
 from torch_tpu.migrate._report import Finding
 from torch_tpu.migrate._source.guards import is_guard
 from torch_tpu.migrate._source.strings import Strings
-from torch_tpu.migrate._source.syntax import KEEP, Syntax, imports, is_within, last_name, string_of
+from torch_tpu.migrate._source.syntax import IMPORTS, KEEP, Syntax, imports, is_within, last_name, string_of
 
 KERNEL_FIX = "Write it as PyTorch ops, which XLA fuses, or as a Pallas kernel in torch.tpu.pallas.jax_op."
 _ATTENTION_FIX = "Use torch.nn.functional.scaled_dot_product_attention, on (batch, heads, length, width)."
@@ -118,7 +118,7 @@ def _of_node(syntax: Syntax, node: ast.AST) -> Iterator[Leftover]:
 def leftovers(syntax: Syntax) -> list[Finding]:
     """At most one of each code for a line."""
     found: dict[tuple[int, str], Finding] = {}
-    for node in syntax.nodes:
+    for node in syntax.nodes(ast.Name, ast.Attribute, ast.Constant, ast.Call, ast.keyword, ast.FunctionDef, *IMPORTS):
         for code, message, fix in _of_node(syntax, node):
             if not syntax.is_kept(node):
                 found.setdefault((node.lineno, code), Finding(code, message, fix, line=node.lineno))

@@ -96,16 +96,15 @@ class _Round:
 
     def edits(self) -> Iterator[Edit]:
         syntax = self._syntax
-        for node in syntax.nodes:
-            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-                name = syntax.resolve(node)
-                is_ours = name.startswith("torch")
-                if is_ours or last_name(node) in ("cuda", "is_cuda"):
-                    parent = syntax.parents[node]
-                    call = parent if isinstance(parent, ast.Call) and parent.func is node else None
-                    if not (syntax.is_kept(call or node) or is_guard(syntax, node)) and syntax.is_placed(call or node):
-                        edit = self._of_name(name, node, call) if is_ours else self._of_method(node, call)
-                        yield from [edit] if edit else []
+        for node in syntax.nodes(ast.Name, ast.Attribute):
+            name = syntax.resolve(node)
+            is_ours = name.startswith("torch")
+            if (is_ours or last_name(node) in ("cuda", "is_cuda")) and isinstance(node.ctx, ast.Load):
+                parent = syntax.parents[node]
+                call = parent if isinstance(parent, ast.Call) and parent.func is node else None
+                if not (syntax.is_kept(call or node) or is_guard(syntax, node)) and syntax.is_placed(call or node):
+                    edit = self._of_name(name, node, call) if is_ours else self._of_method(node, call)
+                    yield from [edit] if edit else []
         yield from syntax.remove(self._removed)
         yield from Strings(syntax).edits()
 

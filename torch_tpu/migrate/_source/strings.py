@@ -59,17 +59,16 @@ class Strings:
     def _parameters(self) -> dict[str, list[str]]:
         """Of the file's own functions and classes."""
         found = {}
-        for node in self._syntax.nodes:
-            if isinstance(node, ast.FunctionDef):
-                name = getattr(self._syntax.parents[node], "name", "") if node.name == "__init__" else node.name
-                found[name] = [a.arg for a in node.args.posonlyargs + node.args.args if a.arg not in ("self", "cls")]
+        for node in self._syntax.nodes(ast.FunctionDef):
+            name = getattr(self._syntax.parents[node], "name", "") if node.name == "__init__" else node.name
+            found[name] = [a.arg for a in node.args.posonlyargs + node.args.args if a.arg not in ("self", "cls")]
         return found
 
     @functools.cached_property
     def _used_as_devices(self) -> set[str]:
         """Variables such as `target`, in a file that has `x.to(target)` or `target = "cpu"`."""
         found = set()
-        for node in self._syntax.nodes:
+        for node in self._syntax.nodes(ast.Call, ast.Assign):
             if isinstance(node, ast.Call):
                 by_position = last_name(node.func) in ("to", "device")
                 if value := argument(node, 0 if by_position else len(node.args), "device"):
@@ -200,7 +199,7 @@ class Strings:
 
     def _candidates(self) -> Iterator[tuple[ast.expr, str, str | None]]:
         """Each string that might name a device, and its new value: None where that cannot be told."""
-        for node in self._syntax.nodes:
+        for node in self._syntax.nodes(ast.Constant, ast.JoinedStr):
             word = word_of(node)
             is_candidate = word and (_DEVICE.fullmatch(word) or _BACKEND.fullmatch(word) or word in ("gpu", "openxla"))
             if is_candidate and not (

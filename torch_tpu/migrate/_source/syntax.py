@@ -15,8 +15,17 @@ from typing import Any, NamedTuple
 import libcst as cst
 
 KEEP = "# torch-tpu: keep"
+IMPORTS = ast.Import, ast.ImportFrom
 
 _SCOPES = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+@functools.cache
+def _fields(kind: type[ast.AST]) -> tuple[str, ...]:
+    """Those that may hold a node with a position."""
+    return (
+        () if kind is ast.Constant else tuple(name for name in kind._fields if name not in ("ctx", "op", "ops", "attr"))
+    )
 
 
 class Edit(NamedTuple):
@@ -74,27 +83,38 @@ class Syntax:
             self.starts.append(self.starts[-1] + len(line))
         self._quote = "'" if len(re.findall(r"[(=] ?'\w", text)) > len(re.findall(r'[(=] ?"\w', text)) else '"'
         self._kept = {number for number, line in enumerate(self.lines, 1) if KEEP in line}
-        self.nodes: list[Any] = [self.tree]
         self.parents: dict[ast.AST, ast.AST] = {}
+        self._by_type: dict[type, list[Any]] = collections.defaultdict(list)
         self._bound: dict[ast.AST, dict[str, str]] = {}  # By scope: what each variable imports, or "" for any other.
-        scopes: list[ast.AST] = [self.tree]
-        for node, scope in zip(self.nodes, scopes, strict=True):  # Both grow meanwhile.
-            self._bind(node, scope)
-            for child in ast.iter_child_nodes(node):
-                if not isinstance(child, ast.expr_context):
-                    self.parents[child] = node
-                    self.nodes.append(child)
-                    scopes.append(node if isinstance(node, _SCOPES) else scope)
+        self._index()
 
-    def _bind(self, node: ast.AST, scope: ast.AST) -> None:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias, imported, variable in imports(node):
-                is_package = isinstance(node, ast.Import) and not alias.asname
-                self._bound.setdefault(scope, {})[variable] = variable if is_package else imported
-        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            self._bound.setdefault(scope, {}).setdefault(node.id, "")
-        elif isinstance(node, ast.arg):
-            self._bound.setdefault(scope, {}).setdefault(node.arg, "")
+    def _index(self) -> None:
+        """Most of the command's time is spent here, so this does without `ast.walk`."""
+        parents, by_type = self.parents, self._by_type
+        queue: list[tuple[Any, dict[str, str]]] = [(self.tree, {})]
+        for node, variables in queue:  # It grows meanwhile.
+            kind = type(node)
+            by_type[kind].append(node)
+            if kind is ast.Name:
+                if type(node.ctx) is not ast.Load:
+                    variables.setdefault(node.id, "")
+                continue
+            if kind is ast.arg:
+                variables.setdefault(node.arg, "")
+            elif kind in IMPORTS:
+                for alias, imported, variable in imports(node):
+                    variables[variable] = variable if kind is ast.Import and not alias.asname else imported
+            elif kind in _SCOPES:
+                variables = self._bound[node] = {}
+            for field in _fields(kind):
+                value = getattr(node, field)
+                for child in value if type(value) is list else (value,):
+                    if isinstance(child, ast.AST):
+                        parents[child] = node
+                        queue.append((child, variables))
+
+    def nodes(self, *kinds: type) -> list[Any]:
+        return [node for kind in kinds for node in self._by_type[kind]]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
@@ -131,7 +151,7 @@ class Syntax:
 
     @functools.cached_property
     def imported(self) -> set[str]:
-        return {name for node in self.nodes for _, name, _ in imports(node)}
+        return {name for node in self.nodes(*IMPORTS) for _, name, _ in imports(node)}
 
     def is_kept(self, node: Any) -> bool:
         """Whether the user has marked its line, or the first line of a statement around it."""
