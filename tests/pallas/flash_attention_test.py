@@ -105,6 +105,16 @@ def test_every_chip_takes_the_kernels(chip, name, features, dtype):
 
 
 @pytest.mark.manual
+@pytest.mark.parametrize("paddings", [None, [0, 1, 2, 3]])
+def test_a_plan_counts_the_products_of_the_kernels(paddings):
+    tensors = (*arguments(4, 2, 2, 128, 128, 128, torch.bfloat16), paddings and left_padded(128, paddings))
+    with torch.tpu.plan("v6e") as report, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        _results = attend(*to_device(tensors, "tpu"))
+    products = 2 + 4 + 3  # Forward; for the keys and values; and for the queries.
+    assert sum(program.flops for program in report.programs) == pytest.approx(products * 4 * 2 * 2 * 128**3, rel=0.05)
+
+
+@pytest.mark.manual
 def test_the_largest_blocks_fit_a_core():
     assert estimate((*arguments(1, 1, 1, 1024, 1024, 256), packed_window(1024)), "v5e").temporary_bytes < 50 * MEGA
 

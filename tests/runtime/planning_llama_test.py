@@ -59,15 +59,6 @@ def test_inference_fits_one_v6e():
     assert report.resident_bytes == pytest.approx(WEIGHT_BYTES, rel=0.05)
 
 
-def test_adamw_does_not_fit_one_v6e():
-    with torch.tpu.plan("v6e") as report:
-        train(llama())
-    print(report)
-    assert report.resident_bytes == pytest.approx(3 * WEIGHT_BYTES, rel=0.05)
-    assert report.shortfall_bytes >= 3 * WEIGHT_BYTES - report.capacity_bytes and "does not fit, by" in str(report)
-    assert not report.refusals
-
-
 def test_fsdp_holds_an_eighth_of_the_state():
     with torch.tpu.plan("v6e-8") as report:
         model = llama()
@@ -76,3 +67,12 @@ def test_fsdp_holds_an_eighth_of_the_state():
         train(model)
     print(report)
     assert report.fits and report.resident_bytes == pytest.approx(3 * WEIGHT_BYTES / 8, rel=0.05)
+
+
+def test_adamw_does_not_fit_one_v6e():
+    with torch.tpu.plan("v6e") as report:
+        train(llama())
+    print(report)
+    assert report.resident_bytes == pytest.approx(3 * WEIGHT_BYTES, rel=0.05)
+    assert report.shortfall_bytes >= 3 * WEIGHT_BYTES - report.capacity_bytes and "does not fit, by" in str(report)
+    assert not report.refusals

@@ -61,10 +61,12 @@ def test_a_step_of_inference_leaves_out_the_set_up(chip, speed):
     assert 1 <= report.step_seconds / (product.flops / speed) < 1.3
 
 
-def test_many_weights_of_one_shape_share_the_program_that_draws_them():
+def test_of_many_random_fills_one_is_compiled_and_all_take_memory():
     with torch.tpu.plan("v6e") as report:
         _kept = layers(20, 128)
-    assert [program.launches for program in report.programs] == [20] and report.resident_bytes == 20 * 128 * 128 * 2
+    with torch.tpu.plan("v6e") as single:
+        _kept = layers(1, 128)
+    assert report.programs[0].flops < 2 * single.programs[0].flops and report.resident_bytes == 20 * 128 * 128 * 2
 
 
 def test_shortfall_is_stated_with_what_to_try():

@@ -14,6 +14,7 @@ from torch_tpu.runtime import pjrt
 from torch_tpu.runtime.compiler import Compiler, options_of
 from torch_tpu.runtime.planning.chips import Slice
 from torch_tpu.runtime.planning.ledger import Cost, Tensor
+from torch_tpu.runtime.planning.set_up import with_plain_fills
 from torch_tpu.runtime.program import Interface, Program
 
 _OPTIONS = {
@@ -84,7 +85,7 @@ class Estimator(Compiler):
                 self._costs[key] = Cost(**fields, temporaries=tensors)
             else:
                 with jax.default_device(self._client.device(device)):
-                    cost = self._costs[key] = self._estimate(graph, variant)
+                    cost = self._costs[key] = self._estimate(with_plain_fills(graph), variant)
                 self._disk.store(key, json.dumps(dataclasses.asdict(cost)).encode(), b"")
         return Program(graph, variant, Interface([], [], [], 0), self._costs[key]), False
 

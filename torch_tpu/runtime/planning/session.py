@@ -13,14 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_tpu import _C
 from torch_tpu.runtime import events
 from torch_tpu.runtime.backend import Backend
-from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.executor import Executor
 from torch_tpu.runtime.faults import Fault
 from torch_tpu.runtime.launcher import Launcher
 from torch_tpu.runtime.planning.chips import Slice
 from torch_tpu.runtime.planning.costs import Estimator
 from torch_tpu.runtime.planning.ledger import Buffer, Launch, Ledger, Tensor
-from torch_tpu.runtime.planning.set_up import is_product, set_up_cuts
+from torch_tpu.runtime.planning.set_up import end_of_set_up, is_product
 from torch_tpu.runtime.program import Program
 
 _ABANDONED = Fault(RuntimeError, "This tensor was made inside torch.tpu.plan, and has no values.")
@@ -97,10 +96,11 @@ class _Session:
         self.wait = self._executor.wait
 
     def run(self, graph: _C.Graph) -> None:
-        if not self._is_set_up:
-            self._is_set_up = any(map(is_product, graph.signatures()))
-            if cuts := set_up_cuts(read_graph(graph), graph.live):
-                return graph.split(cuts)
+        # Without gradients nothing cuts a model's initialisation from its first call, whose time would include it.
+        if not self._is_set_up and (end := end_of_set_up(graph.signatures(), graph.live)) is not None:
+            self._is_set_up = True
+            if end:
+                return graph.split([end])
         self._executor.run(graph)
 
     def capacity(self, device: int) -> int:
