@@ -26,7 +26,7 @@ PROMPTS = [
 
 
 @functools.cache
-def load(name=MODEL):
+def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
@@ -141,7 +141,7 @@ class TestServer:
     def test_log_probabilities(self, server, prompts, expected):
         tokens = torch.tensor(prompts[-1] + expected[-1][:4])
         with torch.no_grad():
-            wanted = load()(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None]).flatten()
+            wanted = load(MODEL)(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None]).flatten()
         reply = server.complete(prompts[-1], 4, logprobs=True)
         torch.testing.assert_close(torch.tensor(reply.prompt_logprobs + reply.logprobs), wanted, atol=1e-3, rtol=0)
 

@@ -50,7 +50,7 @@ class Engine:
         # This checkout's package comes before the one in the environment, and nothing else of ours does.
         variables = os.environ | LOOPBACK | {"PYTHONPATH": str(Path(torch_tpu.__file__).parents[1])} | variables
         command = [self.python, *map(str, arguments)]
-        process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, process_group=0)
         try:
             yield process
         finally:

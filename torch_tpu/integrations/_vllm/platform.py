@@ -99,7 +99,9 @@ class TpuPlatform(Platform):
         from vllm.exceptions import VLLMValidationError
 
         names = "logprob_token_ids", "prompt_logprob_token_ids", "thinking_token_budget", "trace_decode_token_ids"
-        if message := refusal({name: getattr(params, name, None) is not None for name in names}):
+        options = {name: getattr(params, name) is not None for name in names}
+        reads_cache = params.prompt_logprobs is not None and not params.skip_reading_prefix_cache
+        if message := refusal(options | {"prompt_logprobs with skip_reading_prefix_cache=False": reads_cache}):
             raise VLLMValidationError(message)
 
     @classmethod

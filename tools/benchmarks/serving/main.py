@@ -1,0 +1,185 @@
+"""Sends 32 requests of mixed lengths to each engine's server, and then to Transformers' generate() on the device."""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil  # type: ignore[import-untyped]
+import requests
+import torch
+import transformers
+
+import torch_tpu
+
+REQUESTS, LONGEST_PROMPT, LONGEST_REPLY, SHORTEST = 32, 128, 64, 8
+TARGET = 2
+COMMANDS = {
+    "vllm": "-m vllm.entrypoints.cli.main serve {model} --max-model-len 256 --max-num-seqs 32",
+    "sglang": "-m sglang.launch_server --model-path {model} --context-length 256 --max-running-requests 32",
+}
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    count: int
+
+
+class Reply(NamedTuple):
+    text: str
+    first_token_at: float
+
+
+class Figures(NamedTuple):
+    tokens_a_second: float
+    tokens_a_cpu_second: float
+    first_token_seconds: float
+    texts: list[str]
+
+
+Serve = Callable[[list[Request]], list[Reply]]
+
+
+def make_requests(seed: int) -> list[Request]:
+    """The lengths are log-uniform, and the same for every seed. The tokens differ, so no prefix is found cached."""
+    lengths, tokens = random.Random(0), random.Random(seed)
+
+    def length(longest: int) -> int:
+        return round(SHORTEST * (longest / SHORTEST) ** lengths.random())
+
+    return [
+        Request(tokens.choices(range(1000, 30000), k=length(LONGEST_PROMPT)), length(LONGEST_REPLY))
+        for _ in range(REQUESTS)
+    ]
+
+
+def measure(serve: Serve, rounds: int, warm_up: int) -> Figures:
+    """The median of the rounds, after one of `warm_up` requests."""
+
+    def cpu_seconds() -> float:
+        return sum(sum(p.cpu_times()[:2]) for p in [psutil.Process(), *psutil.Process().children(recursive=True)])
+
+    serve(make_requests(0)[:warm_up])
+    figures = []
+    for seed in range(1, rounds + 1):
+        work, used, start = make_requests(seed), cpu_seconds(), time.perf_counter()
+        replies = serve(work)
+        elapsed, tokens = time.perf_counter() - start, sum(request.count for request in work)
+        waited = statistics.median(reply.first_token_at - start for reply in replies)
+        figures.append((tokens / elapsed, tokens / (cpu_seconds() - used), waited))
+    rate, cpu_rate, waited = map(statistics.median, zip(*figures, strict=True))
+    return Figures(rate, cpu_rate, waited, [reply.text for reply in replies])
+
+
+@contextlib.contextmanager
+def server(folder: Path, engine: str, model: str, dtype: str) -> Iterator[Serve]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+
+    def stream(request: Request) -> Reply:
+        body = {"model": model, "prompt": request.prompt, "max_tokens": request.count, "temperature": 0}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        with requests.post(f"{url}/v1/completions", json=body, stream=True, timeout=3600) as response:
+            response.raise_for_status()
+            lines = response.iter_lines(chunk_size=None)
+            events = [(time.perf_counter(), json.loads(x[5:])) for x in lines if x.startswith(b"data: {")]
+        assert events[-1][1]["usage"]["completion_tokens"] == request.count
+        return Reply("".join(choice["text"] for _, event in events for choice in event["choices"]), events[0][0])
+
+    def is_up() -> bool:
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{url}/health", timeout=3600).ok
+        return False
+
+    command = f"{COMMANDS[engine]} --dtype {dtype} --host 127.0.0.1 --port {port}".split()
+    command = [str(folder / "bin" / "python"), *(word.format(model=model) for word in command)]
+    variables = os.environ | LOOPBACK | NO_REPORTS | {"PYTHONPATH": str(Path(torch_tpu.__file__).parents[1])}
+    process = subprocess.Popen(command, env=variables, stdout=sys.stderr, process_group=0)
+    try:
+        while not is_up():
+            if process.poll() is not None:
+                sys.exit(f"{engine}'s server has exited.")
+            time.sleep(1)
+        with ThreadPoolExecutor(REQUESTS) as clients:
+            yield lambda work: list(clients.map(stream, work))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def generate(name: str, dtype: str) -> Serve:
+    """One batch, padded on the left, with a static cache: the form in which generate() compiles nothing once warm."""
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    model.to("tpu").generation_config.eos_token_id = None
+
+    def serve(work: list[Request]) -> list[Reply]:
+        prompts = [torch.tensor(request.prompt) for request in work]
+        tokens = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side="left")
+        times = []
+
+        class Clock(transformers.generation.BaseStreamer):
+            def put(self, value: Any) -> None:
+                times.append(time.perf_counter())  # The first call is for the prompts.
+
+            def end(self) -> None:
+                pass
+
+        output = model.generate(
+            tokens.to("tpu"),
+            attention_mask=(tokens > 0).long().to("tpu"),
+            max_new_tokens=max(request.count for request in work),
+            do_sample=False,
+            cache_implementation="static",
+            streamer=Clock(),
+        )
+        rows = zip(output.cpu()[:, tokens.shape[1] :], work, strict=True)
+        return [Reply(tokenizer.decode(row[: x.count], skip_special_tokens=True), times[1]) for row, x in rows]
+
+    return serve
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("environments", nargs="+", type=Path, help="absolute paths that tools/serving_env has made")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
+    options = parser.parse_args()
+    for folder in options.environments:
+        if not (folder / "serving_engine").is_file():
+            parser.error(f"tools/serving_env did not make {folder}")
+
+    results = {}
+    for folder in options.environments:  # Before this process takes the chip.
+        engine = (folder / "serving_engine").read_text()
+        with server(folder, engine, options.model, options.dtype) as serve:
+            results[engine] = measure(serve, options.rounds, 1)  # A server compiles all its programs at start-up.
+    peer = measure(generate(options.model, options.dtype), options.rounds, REQUESTS)
+    for name, figures in {"generate()": peer, **results}.items():
+        line = f"{name:<11}{figures.tokens_a_second:7.1f} tokens/s{figures.tokens_a_cpu_second:7.1f} a CPU second"
+        line += f"{figures.first_token_seconds:7.2f} s to the first token"
+        if figures is not peer:
+            ratio = figures.tokens_a_second / peer.tokens_a_second
+            same = sum(ours == theirs for ours, theirs in zip(figures.texts, peer.texts, strict=True))
+            line += f"  {ratio:.2f}x, target {TARGET}: {'met' if ratio >= TARGET else 'MISSED'}; {same} replies agree"
+        print(line)
+
+
+if __name__ == "__main__":
+    main()
