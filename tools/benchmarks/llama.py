@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from jax import Array
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tools.benchmarks import jax_training, v6e
 from tools.benchmarks.gpt import torch_step
@@ -39,7 +40,8 @@ class Block(nn.Module):
 
         linear, h = self.linear, self.norm1(x)
         q, k, v = (linear[name](h).unflatten(2, (-1, HEAD)).transpose(1, 2) for name in "qkv")
-        heads = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
+        with sdpa_kernel(SDPBackend.OVERRIDEABLE):  # Plain XLA, as in JAX: no cycles are estimated for a Pallas kernel.
+            heads = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
         x = x + linear["merge"](heads.transpose(1, 2).flatten(2))
         h = self.norm2(x)
         return x + linear["down"](F.silu(linear["gate"](h)) * linear["up"](h))
