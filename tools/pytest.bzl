@@ -16,19 +16,20 @@ _DOWNLOAD_VARIABLES = """
 def pytest_test(
         name,
         src,
+        manual = None,
         downloads = False,
         verify_targets = [],
         args = [],
         data = [],
         deps = [],
         env = {},
-        tags = [],
         **kwargs):
     """Runs one file with pytest, under the repository's configuration and tests/conftest.py.
 
     Args:
       name: The target's name.
       src: The test file.
+      manual: Pytest's expression for the marks to run, such as "manual". Wildcards then leave the target out.
       downloads: Whether it fetches models or packages. It then runs outside the sandbox, with the user's own caches,
         certificates and proxies.
       verify_targets: Chips such as "v6e". Each adds a target, NAME_CHIP, with TORCH_TPU_VERIFY_TARGET set to it.
@@ -36,8 +37,10 @@ def pytest_test(
       data: As in py_test.
       deps: What it imports beyond //torch_tpu and //tests/support.
       env: As in py_test.
-      tags: As in py_test.
       **kwargs: Other attributes of py_test, such as size and shard_count.
+
+    Returns:
+      The targets' names.
     """
     main = Label("//tools:pytest_main.py")
     variants = {name: {}} | {name + "_" + chip: {"TORCH_TPU_VERIFY_TARGET": chip} for chip in verify_targets}
@@ -46,27 +49,40 @@ def pytest_test(
             name = variant,
             srcs = [src, main],
             main = main,
-            args = ["$(rootpath %s)" % src] + args,
+            args = ["$(rootpath %s)" % src] + (["-m", repr(manual)] if manual else []) + args,
             data = data + [Label("//:pyproject.toml")],
             deps = deps + [Label("//tests:conftest")],
             env = env | variant_env,
             env_inherit = [word for word in _DOWNLOAD_VARIABLES.replace("\n", " ").split(" ") if word and downloads],
-            tags = tags + (["no-sandbox", "requires-network"] if downloads else []),
-            **({"size": "large"} | kwargs)
+            tags = (["manual"] if manual else []) + (["no-sandbox", "requires-network"] if downloads else []),
+            **({"size": "enormous" if manual else "large"} | kwargs)
         )
+    return variants.keys()
 
-def pytest_tests(name = "tests", per_file = {}, **defaults):
+def pytest_tests(name = "tests", all_manual = [], some_manual = [], more_manual = [], per_file = {}, **defaults):
     """Makes a pytest_test of every *_test.py in the package, named after its file.
 
     Args:
-      name: A test suite of them all, less the manual ones.
+      name: A test suite of them all, less the manual ones. Those are in the suite `manual`.
+      all_manual: The files whose every test is marked `manual`.
+      some_manual: The files with some such tests, which then have the target manual_FILE.
+      more_manual: Other targets for the suite `manual`.
       per_file: For a file's name, arguments of pytest_test that replace the defaults.
       **defaults: Arguments of pytest_test for every file.
     """
     files = native.glob(["**/*_test.py"], allow_empty = True)
-    for file in per_file:
+    for file in all_manual + some_manual + per_file.keys():
         if file not in files:
-            fail("per_file names %s, which is not among the test files: %s" % (file, files))
+            fail("%s is not among the test files: %s" % (file, files))
+    slow = list(more_manual)
     for file in files:
-        pytest_test(name = file.removesuffix(".py"), src = file, **(defaults | per_file.get(file, {})))
+        target, options = file.removesuffix(".py"), defaults | per_file.get(file, {})
+        if file in all_manual:
+            slow += pytest_test(name = target, src = file, manual = "manual", **options)
+        else:
+            pytest_test(name = target, src = file, **options)
+        if file in some_manual:
+            slow += pytest_test(name = "manual_" + target, src = file, manual = "manual", **options)
     native.test_suite(name = name)
+    if slow:
+        native.test_suite(name = "manual", tags = ["manual"], tests = slow)

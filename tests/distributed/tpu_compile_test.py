@@ -14,6 +14,8 @@ from torch_tpu.runtime import pjrt
 from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.family import Family
 
+pytestmark = pytest.mark.manual
+
 WORLD = list(range(8))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
 DTYPES += [torch.int64, torch.int16, torch.uint8, torch.bool]

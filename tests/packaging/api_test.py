@@ -20,7 +20,7 @@ RETURNED = [report.Report, report.PlannedProgram, report.PlannedTensor, report.F
 
 
 def is_ours(value):
-    return getattr(value, "__module__", "").startswith("torch_tpu.")
+    return str(getattr(value, "__module__", "")).startswith("torch_tpu.")
 
 
 def signature(function):

@@ -18,9 +18,7 @@ from packaging.requirements import Requirement
 
 from torch_tpu._version import __version__
 
-pytestmark = pytest.mark.skipif(
-    "RELEASE_DIR" not in os.environ, reason="RELEASE_DIR must name what //:release made"
-)
+pytestmark = pytest.mark.skipif("RELEASE_DIR" not in os.environ, reason="RELEASE_DIR must name what //:release made")
 
 STEM = f"torch_tpu-{__version__}"
 
