@@ -62,7 +62,7 @@ def replicate_whole_adapters(model: Any) -> None:
             distribute_module(
                 layer,
                 mesh,
-                input_fn=lambda _, inputs, mesh: DTensor.from_local(inputs[0], mesh),
+                input_fn=lambda _, inputs, mesh: DTensor.from_local(inputs[0], mesh),  # type: ignore[arg-type]
                 output_fn=lambda _, output, mesh: output.to_local(),
             )
 

@@ -1,6 +1,7 @@
 """SwiGLU as a pair of Pallas kernels, forward and backward, used as a PyTorch op in a training loop."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ from absl import app, flags
 from jax.experimental import pallas as pl
 
 import torch_tpu  # noqa: F401
+
+tpu: Any = torch.get_device_module("tpu")  # `torch.tpu`, which a type checker does not know.
 
 STEPS = flags.DEFINE_integer("steps", 20, "How many steps to train for.", lower_bound=1)
 
@@ -47,7 +50,7 @@ swiglu_in_jax.defvjp(
     lambda gate, up: (swiglu_in_jax(gate, up), (gate, up)),
     lambda saved, grad: by_blocks(backward_kernel, (*saved, grad), 2),
 )
-swiglu = torch.tpu.pallas.jax_op("example::swiglu", swiglu_in_jax)
+swiglu = tpu.pallas.jax_op("example::swiglu", swiglu_in_jax)
 
 
 def train(steps: int) -> list[float]:
@@ -68,7 +71,7 @@ def train(steps: int) -> list[float]:
 
 def main(_: Sequence[str]) -> None:
     losses = train(STEPS.value)
-    print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}, in {torch.tpu.metrics()['compiles']} compiles.")
+    print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}, in {tpu.metrics()['compiles']} compiles.")
 
 
 if __name__ == "__main__":

@@ -21,9 +21,10 @@ def user_path(name: str) -> Path:
 @contextlib.contextmanager
 def blaming(name: object, *errors: type[Exception]) -> Iterator[None]:
     """Turns an OSError in the block, or one of `errors`, into an InputError about `name`."""
+    caught: tuple[type[Exception], ...] = OSError, *errors
     try:
         yield
-    except (OSError, *errors) as error:
+    except caught as error:
         raise InputError(name, getattr(error, "strerror", None) or str(error)) from error
 
 

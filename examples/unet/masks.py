@@ -56,7 +56,7 @@ def read_folder(folder: Path, side: int) -> Masked:
         if mask.size != image.size:
             cause = f"it has {mask.width}x{mask.height} pixels, and its image has {image.width}x{image.height}"
             raise InputError(mask_paths[path.stem], cause)
-        colours.update(np.unique(mask).tolist())
+        colours.update(np.unique(np.asarray(mask)).tolist())
         if len(colours) > MAX_CLASSES or mask_paths[path.stem].suffix.lower() in (".jpg", ".jpeg"):
             cause = (
                 f"a mask needs one exact colour for each of at most {MAX_CLASSES} classes: save it as an unsmoothed PNG"

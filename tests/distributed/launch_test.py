@@ -1,11 +1,14 @@
 """Starting and ending: under torchrun and spawn, with the device used before or not."""
 
+import datetime
 import ipaddress
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -57,6 +60,24 @@ def make_mesh_by_splitting(backend):
 def test_group_that_is_bound_to_its_device_can_be_split(backend):
     with Ranks(2) as ranks:
         assert ranks.run(make_mesh_by_splitting, backend) == [[2, 1, 1]] * 2
+
+
+def use_gloo_through(port, late):
+    store, rank, timeout = dist.TCPStore("127.0.0.1", port), int(os.environ["RANK"]), datetime.timedelta(seconds=60)
+    store = dist.PrefixStore("default_pg", store)
+    dist.init_process_group(BOTH_BACKENDS, store=store, rank=rank, world_size=2, timeout=timeout)
+    time.sleep(rank == late)  # The other rank looks for this one's address before it is written.
+    dist.all_reduce(x := torch.ones(1), group=dist.new_group(backend="gloo", timeout=timeout))
+    return x.item()
+
+
+def test_gloo_does_not_find_the_addresses_of_an_earlier_attempt():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        _launchers = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    for late in (None, 0, 1):
+        with Ranks(2) as ranks:
+            assert ranks.run(use_gloo_through, port, late) == [2, 2]
 
 
 def alone():

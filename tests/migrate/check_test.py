@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.migrate.command import report_of, torch_tpu
+from tests.support.process import environment
 from torch_tpu.migrate import _doctor
 from torch_tpu.migrate._cli import main
 from torch_tpu.migrate._compare import Comparison
@@ -176,9 +177,10 @@ def test_doctor_explains_what_keeps_the_package_from_loading(tmp_path):
     (tmp_path / "torch-2.9.0.dist-info").mkdir()
     (tmp_path / "torch-2.9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.0\n")
     (tmp_path / "torch.py").write_text("__version__ = '2.9.0'")
+    paths = f"{tmp_path}:{environment()['PYTHONPATH']}"
 
-    wrong_torch, bad_setting = report_of("doctor", cwd=tmp_path, TORCH_TPU_FALLBACK="never")["findings"]
-    run = torch_tpu("run", "torch.py", cwd=tmp_path)
+    wrong_torch, bad_setting = report_of("doctor", PYTHONPATH=paths, TORCH_TPU_FALLBACK="never")["findings"]
+    run = torch_tpu("run", tmp_path / "torch.py", PYTHONPATH=paths)
 
     assert wrong_torch["code"] == "wrong-version" and "pip install 'torch==2.13.0'" in wrong_torch["fix"]
     assert bad_setting["code"] == "bad-setting" and "warn, error" in bad_setting["message"]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from torch_tpu.distributed._stale_keys import forget_gloo_addresses
 from torch_tpu.runtime.peers import wait_until
 
 LOOPBACK = "127.0.0.1"
@@ -56,6 +57,8 @@ def meet(store: dist.Store, index: int, ranks: Sequence[int], timeout: float) ->
             if not member or not store.check([f"confirmed/{own[2]}/{member[2]}"])
         ]
         if not absent:
+            if not dist.is_initialized():
+                forget_gloo_addresses(store)
             store.set(f"complete/{own[2]}", json.dumps(roster))
         return not absent
 

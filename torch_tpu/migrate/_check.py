@@ -157,7 +157,7 @@ def check(script: Script, chip: str | None, compare: bool, steps: int | None) ->
             errors = script.run_for_findings(watch.finish)
         children = [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).iterdir())]
     report = _merged([watch.report(), *children])
-    facts = report.facts | {"chip": chip}
+    facts: dict[str, Any] = report.facts | {"chip": chip}
     if not errors and not facts["metrics"]["executions"] and not report.findings:
         errors = [script.unused_device()]
     lines = [

@@ -12,7 +12,7 @@ import inspect
 import operator
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -176,6 +176,11 @@ def _nothing(*_: Any, **__: Any) -> None:
     """Stands for a call that only tunes or marks something in CUDA."""
 
 
+@contextlib.contextmanager
+def _no_range(*_: Any, **__: Any) -> Iterator[None]:
+    yield
+
+
 def _redirect_torch_cuda() -> None:
     values: dict[str, Any] = {}
     for name, equivalent in _cuda_names.EQUIVALENTS.items():
@@ -196,7 +201,7 @@ def _redirect_torch_cuda() -> None:
     for module in (torch.cuda, *(getattr(torch.cuda, name) for name in _cuda_names.SUBMODULES)):
         _pretend(module, values)
     marks = dict.fromkeys(("mark", "range_end", "range_pop", "range_push", "range_start"), _nothing)
-    _pretend(torch.cuda.nvtx, marks | {"range": contextlib.contextmanager(lambda *_, **__: (x for x in [None]))})
+    _pretend(torch.cuda.nvtx, marks | {"range": _no_range})
 
 
 def _redirect_autocast() -> None:

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import xla_bridge
-from jaxlib import _jax, _profiler, xla_client
+from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from _torch_tpu_autoload import find_chips

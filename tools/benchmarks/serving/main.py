@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 import requests
 import torch
 import transformers
@@ -35,7 +35,7 @@ NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 class Request(NamedTuple):
     prompt: list[int]
-    count: int
+    length: int  # Of the reply.
 
 
 class Reply(NamedTuple):
@@ -77,7 +77,7 @@ def measure(serve: Serve, rounds: int, warm_up: int) -> Figures:
     for seed in range(1, rounds + 1):
         work, used, start = make_requests(seed), cpu_seconds(), time.perf_counter()
         replies = serve(work)
-        elapsed, tokens = time.perf_counter() - start, sum(request.count for request in work)
+        elapsed, tokens = time.perf_counter() - start, sum(request.length for request in work)
         waited = statistics.median(reply.first_token_at - start for reply in replies)
         figures.append((tokens / elapsed, tokens / (cpu_seconds() - used), waited))
     rate, cpu_rate, waited = map(statistics.median, zip(*figures, strict=True))
@@ -91,13 +91,13 @@ def server(folder: Path, engine: str, model: str, dtype: str) -> Iterator[Serve]
     url = f"http://127.0.0.1:{port}"
 
     def stream(request: Request) -> Reply:
-        body = {"model": model, "prompt": request.prompt, "max_tokens": request.count, "temperature": 0}
+        body: dict[str, Any] = {"model": model, "prompt": request.prompt, "max_tokens": request.length, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         with requests.post(f"{url}/v1/completions", json=body, stream=True, timeout=3600) as response:
             response.raise_for_status()
-            lines = response.iter_lines(chunk_size=None)
+            lines = response.iter_lines(chunk_size=None)  # type: ignore[call-overload]
             events = [(time.perf_counter(), json.loads(x[5:])) for x in lines if x.startswith(b"data: {")]
-        assert events[-1][1]["usage"]["completion_tokens"] == request.count
+        assert events[-1][1]["usage"]["completion_tokens"] == request.length
         return Reply("".join(choice["text"] for _, event in events for choice in event["choices"]), events[0][0])
 
     def is_up() -> bool:
@@ -143,13 +143,13 @@ def generate(name: str, dtype: str) -> Serve:
         output = model.generate(
             tokens.to("tpu"),
             attention_mask=(tokens > 0).long().to("tpu"),
-            max_new_tokens=max(request.count for request in work),
+            max_new_tokens=max(request.length for request in work),
             do_sample=False,
             cache_implementation="static",
             streamer=Clock(),
         )
         rows = zip(output.cpu()[:, tokens.shape[1] :], work, strict=True)
-        return [Reply(tokenizer.decode(row[: x.count], skip_special_tokens=True), times[1]) for row, x in rows]
+        return [Reply(tokenizer.decode(row[: x.length], skip_special_tokens=True), times[1]) for row, x in rows]
 
     return serve
 

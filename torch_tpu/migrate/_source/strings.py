@@ -128,7 +128,7 @@ class Strings:
                 yield from (parameter.arg for parameter, default in (*pairs, *named) if default is node)
             case ast.Dict(keys=keys, values=values):
                 if node in values:
-                    yield string_of(keys[values.index(node)])  # type: ignore[arg-type]
+                    yield string_of(keys[values.index(node)])
                 elif is_within(self._syntax.resolve(values[keys.index(node)]), "torch.cuda", "torch.tpu"):  # type: ignore[arg-type]
                     yield "device"  # A table of each device's function.
                 yield from (label for label in self._labels(parent) if label in ("map_location", "device_map"))

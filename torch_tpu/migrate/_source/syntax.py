@@ -106,7 +106,7 @@ class Syntax:
                     variables[variable] = variable if kind is ast.Import and not alias.asname else imported
             elif kind in _SCOPES:
                 variables = self._bound[node] = {}
-            for field in _fields(kind):
+            for field in _fields(kind):  # type: ignore[arg-type]
                 value = getattr(node, field)
                 for child in value if type(value) is list else (value,):
                     if isinstance(child, ast.AST):

@@ -18,7 +18,7 @@ from torch_tpu.runtime.faults import Fault
 from torch_tpu.runtime.launcher import Launcher
 from torch_tpu.runtime.planning.chips import Slice
 from torch_tpu.runtime.planning.costs import Estimator
-from torch_tpu.runtime.planning.ledger import Buffer, Launch, Ledger, Tensor
+from torch_tpu.runtime.planning.ledger import Buffer, Cost, Launch, Ledger, Tensor
 from torch_tpu.runtime.planning.set_up import end_of_set_up, is_product
 from torch_tpu.runtime.program import Program
 
@@ -39,7 +39,7 @@ class _Outputs:
         return self
 
     def disassemble_into_single_device_arrays(self) -> list[list[Buffer | None]]:
-        return [*([buffer] for buffer in self._buffers), [None]]
+        return [[buffer] for buffer in (*self._buffers, None)]
 
 
 class _Bookkeeper:
@@ -58,7 +58,7 @@ class _Bookkeeper:
         pass
 
     def launch(self, graph: _C.Graph, program: Program) -> None:
-        ledger, cost, signatures = self._ledger, program.executable, graph.signatures()
+        ledger, cost, signatures = self._ledger, cast(Cost, program.executable), graph.signatures()
         inputs = [buffer.tensor for buffer in graph.input_buffers()]
         donated = list(itertools.compress(inputs, graph.donatable))
         before = ledger.held_bytes
