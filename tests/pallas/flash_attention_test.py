@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.parity import assert_close, to_device
+from tools.benchmarks.estimates import estimating
 from torch_tpu.device import _startup
-from torch_tpu.runtime.estimates import estimating
 
 MEGA = 1e6
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from absl import app, flags
+from absl import app, flags, logging
+
+from _torch_tpu_autoload import find_chips
 
 GROUPS = ("small_ops", "gpt", "llama", "resnet", "memory", "second_process", "generation", "scaling")
 
@@ -16,8 +18,7 @@ _ONLY = flags.DEFINE_multi_enum("only", list(GROUPS), GROUPS, "Which groups of r
 def main(argv: list[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}. Choose rows with --only.")
-    from _torch_tpu_autoload import find_chips
-
+    logging.set_verbosity(logging.WARNING)  # absl's default would print every request to the hub.
     os.environ.update(TORCH_TPU_CACHE_DIR="", TORCH_TPU_FALLBACK="error", PYTHONPATH=os.pathsep.join(sys.path))
     if not find_chips():
         os.environ.update(TPU_SKIP_MDS_QUERY="1", JAX_PLATFORMS="cpu", TORCH_TPU_PLATFORM="cpu")

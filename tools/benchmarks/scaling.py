@@ -11,11 +11,11 @@ from pathlib import Path
 import jax
 
 from tools.benchmarks import gpt
+from tools.benchmarks.estimates import estimating
 from tools.benchmarks.measure import Row, seconds, tpu
 from torch_tpu.device import _startup
 from torch_tpu.lowering.context import Target
 from torch_tpu.lowering.module import lower
-from torch_tpu.runtime.estimates import estimating
 
 
 def resident_mb() -> float:

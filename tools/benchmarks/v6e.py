@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import torch
 
+from tools.benchmarks.estimates import Estimate, estimating
 from tools.benchmarks.measure import Row
 from torch_tpu.device import _startup
 from torch_tpu.runtime import pjrt
-from torch_tpu.runtime.estimates import Estimate, estimating
 
 GIGA = 1e9
 

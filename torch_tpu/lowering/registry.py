@@ -65,6 +65,7 @@ class Rule:
 RULES: dict[OpOverload, Rule] = {}
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 KERNELS: dict[OpOverload, Callable[..., Any]] = {}
+WAITING: set[OpOverload] = set()
 
 _library = torch.library.Library("torch_tpu", "FRAGMENT")
 
@@ -118,6 +119,10 @@ def decomposition(*ops: Op) -> Callable[[Function], Function]:
     return _adder(DECOMPOSITIONS, ops, lambda function: function)
 
 
-def kernel(*ops: Op) -> Callable[[Function], Function]:
-    """The same, but run at every call: it may read a size back, or pass its numbers on to rules."""
+def kernel(*ops: Op, waits: bool = False) -> Callable[[Function], Function]:
+    """The same, but run at every call: it may read a size back, or pass its numbers on to rules.
+
+    If it `waits`, its failed checks are raised at the call. In a recorded body they spoil all the outputs instead.
+    """
+    WAITING.update(_overloads(ops) if waits else ())
     return _adder(KERNELS, ops, lambda function: function)

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tpu.migrate._report import Finding
 from torch_tpu.runtime import events, metrics
+from torch_tpu.runtime.call_plans import tensors_in
 
 _MAX_HELD_BYTES = 1 << 30
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -44,16 +45,12 @@ class _Call(NamedTuple):
     launches: int  # Before it.
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
-
-
 def _results(op: OpOverload, arguments: tuple[Sequence[Any], dict[str, Any]], returned: Any) -> list[torch.Tensor]:
     """What the op returned, and what it wrote."""
     args, kwargs = arguments
     given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
     written = [given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    results = _tensors(written if written and op.namespace == "aten" else [returned, written])
+    results = tensors_in(written if written and op.namespace == "aten" else [returned, written])
     return results[:1] if op._opname in _FIRST_RESULT_ONLY else results
 
 
@@ -90,7 +87,7 @@ def _jittered(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 def _mismatch(op: OpOverload, arguments: Any, actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str:
-    tolerance = max(map(_TOLERANCES.__getitem__, _rounding(_tensors(arguments) + expected)), default=0.0)
+    tolerance = max(map(_TOLERANCES.__getitem__, _rounding(tensors_in(arguments) + expected)), default=0.0)
     if torch.get_float32_matmul_precision() != "highest" and any(word in op._opname for word in ("mm", "conv")):
         tolerance = max(tolerance, _TOLERANCES[torch.bfloat16])
     for i, (ours, theirs) in enumerate(zip(actual, expected, strict=False)):
@@ -182,7 +179,9 @@ class Comparison(TorchDispatchMode):
             return
         self.count += 1
         if mismatch:
-            shapes = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in _tensors(arguments)[:6])
+            shapes = ", ".join(
+                f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors_in(arguments)[:6]
+            )
             message = f"The result of {call.op.name()}({shapes}) {mismatch}."
             self._finding = Finding("mismatch", message, _FIX, call.site.file, call.site.line)
 

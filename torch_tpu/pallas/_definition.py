@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch_tpu import _C
 from torch_tpu.pallas._schema import Schema
 from torch_tpu.pallas._tracing import Traced
-from torch_tpu.runtime.call_plans import Call, CallPlan
+from torch_tpu.runtime.call_plans import Call, CallPlan, tensors_in
 from torch_tpu.runtime.op_plans import PLANNERS, find_op
 
 _TENSOR = "\0tensor"
@@ -27,10 +27,6 @@ def _retire(name: str) -> None:
         if library := libraries.pop(name, None):
             library._destroy()
             _retired.append(library)
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
 def _outline(values: Sequence[Any]) -> str:
@@ -53,7 +49,7 @@ def _apply(schema: Schema, function: Callable[..., Any], outline: str, arrays: S
 def _define_op(name: str, function: Callable[..., Any], schema: Schema) -> Any:
     def trace(values: Sequence[Any]) -> Traced:
         outline = _outline(values)
-        return Traced(name, lambda *arrays: _apply(schema, function, outline, arrays), _tensors(values))
+        return Traced(name, lambda *arrays: _apply(schema, function, outline, arrays), tensors_in(values))
 
     def plan(call: Call) -> CallPlan:
         traced = trace(call.arguments)
@@ -67,7 +63,7 @@ def _define_op(name: str, function: Callable[..., Any], schema: Schema) -> Any:
     def fake(*positional: Any, **keywords: Any) -> Any:
         values = schema.listed(positional, keywords)
         results = trace(values).results
-        return schema.returned([_tensors(values)[0].new_empty(shape, dtype=dtype) for shape, dtype in results])
+        return schema.returned([tensors_in(values)[0].new_empty(shape, dtype=dtype) for shape, dtype in results])
 
     _retire(name)
     op = torch.library.custom_op(name, on_cpu, mutates_args=(), device_types="cpu", schema=schema.text())
@@ -99,13 +95,13 @@ def _define_gradient(op: Any, name: str, function: Callable[..., Any], schema: S
 
     def save(ctx: Any, inputs: Sequence[Any], output: Any, keyword_only_inputs: dict[str, Any] | None = None) -> None:
         values = schema.listed(inputs, keyword_only_inputs or {})
-        tensors = _tensors(values)
+        tensors = tensors_in(values)
         ctx.save_for_backward(*tensors)
         ctx.outline, ctx.wanted = _outline(values), [i for i, x in enumerate(tensors) if x.requires_grad]
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         found = dict(
-            zip(ctx.wanted, backward_op(ctx.saved_tensors, _tensors(grads), ctx.wanted, ctx.outline), strict=True)
+            zip(ctx.wanted, backward_op(ctx.saved_tensors, tensors_in(grads), ctx.wanted, ctx.outline), strict=True)
         )
         each = map(found.get, range(len(ctx.saved_tensors)))
 
@@ -126,7 +122,7 @@ def _define_in_place(name: str, functional: Any, schema: Schema, text: str, dona
         values = schema.listed(positional, keywords)
         positional_copies, keywords = schema.split([x.clone() if i in donated else x for i, x in enumerate(values)])
         returned = functional(*positional_copies, **keywords)
-        free, pairs = _tensors(returned), []
+        free, pairs = tensors_in(returned), []
         for i in donated:
             fitting = [j for j, x in enumerate(free) if (x.shape, x.dtype) == (values[i].shape, values[i].dtype)]
             if not fitting:

@@ -16,7 +16,16 @@ from torch_tpu.lowering.registry import KERNELS, RULES, Rule
 from torch_tpu.lowering.rule_call import RuleCall, Slot
 from torch_tpu.runtime import events
 from torch_tpu.runtime.capture import NotCapturable, capture, dense_view
-from torch_tpu.runtime.op_plans import PLANNERS, Use, argument_uses, as_kernel, call_with, find_decomposition, find_op
+from torch_tpu.runtime.op_plans import (
+    PLANNERS,
+    Use,
+    argument_uses,
+    as_kernel,
+    call_with,
+    find_decomposition,
+    find_kernel,
+    find_op,
+)
 
 # A signature, the op's returns, and the operands that it writes; or a function to call each time; or None for the CPU.
 CallPlan = tuple[Signature, list[Any], list[torch.Tensor]] | Callable[[list[Any]], Any] | None
@@ -37,7 +46,7 @@ class _Expanding(threading.local):
 _expanding = _Expanding()
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
+def tensors_in(values: Any) -> list[torch.Tensor]:
     return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
@@ -96,7 +105,7 @@ class Call:
 
     def signature(self, returns: Sequence[Any], written: Sequence[int], detail: object, **fields: Any) -> CallPlan:
         operands = [self.tensors[i] for i in written]
-        results = tuple(dense_view(tensor) for tensor in _tensors(self.fresh(returns)) + operands)
+        results = tuple(dense_view(tensor) for tensor in tensors_in(self.fresh(returns)) + operands)
         for view in results:
             to_jax(view.dtype)
         signature = Signature(self.name, self.operands, results, static=repr(detail), written=tuple(written), **fields)
@@ -117,7 +126,7 @@ def _plan_rule(call: Call, rule: Rule) -> CallPlan:
     if rule.check:
         call.apply(rule.check)
     views = [
-        dense_view(value) if isinstance(value, torch.Tensor) else [dense_view(t) for t in _tensors(value)] or None
+        dense_view(value) if isinstance(value, torch.Tensor) else [dense_view(t) for t in tensors_in(value)] or None
         for value in call.fresh(returns)
     ]
     common = _common_dtype(call, returns[0].dtype) if rule.promote else None
@@ -155,7 +164,7 @@ def _plan_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan:
         if returned is NotImplemented:
             raise NotCapturable("a fallback")
         returns.extend(call.listed(returned))
-        return _tensors(call.fresh(returns))
+        return tensors_in(call.fresh(returns))
 
     try:
         body, written = capture(expand, call.tensors, call.native.device)
@@ -176,7 +185,7 @@ def plan_call(native: _C.Call) -> CallPlan:
     if rule and (rule.when is None or call.apply(rule.when)):
         return _plan_rule(call, rule)
     if call.op in KERNELS:
-        return as_kernel(KERNELS[call.op], call.op)
+        return find_kernel(call.op)
     function = find_decomposition(call.op)
     key = repr((call.op, call.static, [view[:3] for view in call.operands]))
     if function is None or key in _expanding.calls:

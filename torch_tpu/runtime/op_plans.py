@@ -11,7 +11,8 @@ import torch
 import torch._decomp
 from torch._ops import OpOverload
 
-from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, Rule
+from torch_tpu import _C
+from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, WAITING, Rule
 
 
 class Kind(enum.IntEnum):
@@ -85,6 +86,18 @@ def call_with(function: Callable[..., Any], op: OpOverload, arguments: Sequence[
 
 def as_kernel(function: Callable[..., Any], op: OpOverload) -> Callable[[list[Any]], Any]:
     return functools.partial(call_with, function, op)
+
+
+def find_kernel(op: OpOverload) -> Callable[[list[Any]], Any]:
+    kernel = as_kernel(KERNELS[op], op)
+
+    def run_and_wait(arguments: list[Any]) -> Any:
+        returned = kernel(arguments)
+        if not _C.is_capturing():
+            _C.synchronize(arguments[0].device.index)
+        return returned
+
+    return run_and_wait if op in WAITING else kernel
 
 
 def argument_uses(op: OpOverload, rule: Rule) -> list[Use]:
@@ -162,7 +175,7 @@ def plan_op(name: str, overload: str) -> OpPlan:
     if op in PLANNERS:
         return static
     if op in KERNELS:
-        return OpPlan(Kind.KERNEL, kernel=as_kernel(KERNELS[op], op))
+        return OpPlan(Kind.KERNEL, kernel=find_kernel(op))
     if op not in DECOMPOSITIONS and (variant := _plan_variant(op)):
         return variant
     if find_decomposition(op) and not any(argument.is_out for argument in op._schema.arguments):

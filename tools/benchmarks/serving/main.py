@@ -91,7 +91,12 @@ def server(folder: Path, engine: str, model: str, dtype: str) -> Iterator[Serve]
     url = f"http://127.0.0.1:{port}"
 
     def stream(request: Request) -> Reply:
-        body: dict[str, Any] = {"model": model, "prompt": request.prompt, "max_tokens": request.length, "temperature": 0}
+        body: dict[str, Any] = {
+            "model": model,
+            "prompt": request.prompt,
+            "max_tokens": request.length,
+            "temperature": 0,
+        }
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         with requests.post(f"{url}/v1/completions", json=body, stream=True, timeout=3600) as response:
             response.raise_for_status()

@@ -32,14 +32,19 @@ def _tensor(dtype: torch.dtype, shape: Sequence[int], origin: str) -> Tensor:
 class _Outputs:
     """Stands for an executable, and for what running it returns."""
 
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, buffers: Sequence[object]) -> None:
         self._buffers = buffers
 
     def __call__(self, arguments: list[Any]) -> "_Outputs":
         return self
 
-    def disassemble_into_single_device_arrays(self) -> list[list[Buffer | None]]:
+    def disassemble_into_single_device_arrays(self) -> list[list[object]]:
         return [[buffer] for buffer in (*self._buffers, None)]
+
+
+def settle_unrun(graph: _C.Graph, outputs: Sequence[int], stand_ins: Sequence[object]) -> None:
+    """Ends a graph as a launch would, with something else in the place of each output's buffer."""
+    graph.launch(_Outputs(stand_ins), _C.Ports([], list(outputs)), [], _C.Trail())
 
 
 class _Bookkeeper:
@@ -79,7 +84,7 @@ class _Bookkeeper:
         results = [(view, signature.name) for signature in graph.signatures() for view in signature.results]
         live = list(itertools.compress(range(len(results)), graph.live))
         tensors = [_tensor(view.storage_dtype, view.storage_shape, op) for view, op in map(results.__getitem__, live)]
-        graph.launch(_Outputs([Buffer(self._ledger, tensor) for tensor in tensors]), _C.Ports([], live), [], _C.Trail())
+        settle_unrun(graph, live, [Buffer(self._ledger, tensor) for tensor in tensors])
 
 
 class _Session:

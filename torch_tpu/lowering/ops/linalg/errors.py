@@ -3,7 +3,6 @@
 import torch
 from jax import Array
 
-from torch_tpu import _C
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.ops.templates import no_results
 from torch_tpu.lowering.registry import aten, define, kernel, rule
@@ -33,12 +32,7 @@ def check_info(info: Array, name: str) -> None:
     fail_as(name, info != 0)
 
 
-@kernel(aten._linalg_check_errors)
+@kernel(aten._linalg_check_errors, waits=True)
 def check_errors(info: torch.Tensor, name: str, *, is_matrix: bool) -> None:
-    """Waits, as CUDA does: the factors do not depend on `info`, so a later error would leave them to be read.
-
-    In a recorded body there is no need, because a failed check spoils all of its outputs.
-    """
+    """As on CUDA: the factors do not depend on `info`, so a later error would leave them to be read."""
     _CHECK_INFO(info, name)
-    if not _C.is_capturing():
-        torch.accelerator.synchronize(info.device)

@@ -1,4 +1,4 @@
-"""What the TPU compiler says of the programs that a block of code would run."""
+"""What the TPU compiler says of the programs that a block of code would run, at its full effort, unlike a plan."""
 
 import contextlib
 import re
@@ -14,6 +14,7 @@ from torch_tpu.runtime.backend import Backend
 from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.family import Family
 from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.planning.session import settle_unrun
 
 _NEVER_COMPUTED = Fault(RuntimeError, "This tensor was made while programs were only estimated, and has no value.")
 
@@ -31,19 +32,6 @@ class Estimate(NamedTuple):
         return cls(
             cycles, pjrt.working_bytes(executable), executable.get_compiled_memory_stats().temp_size_in_bytes, text
         )
-
-
-class _Unrun:
-    """Stands for an executable, and for what running it returns."""
-
-    def __init__(self, outputs: int) -> None:
-        self._outputs = outputs
-
-    def __call__(self, arguments: list[Any]) -> "_Unrun":
-        return self
-
-    def disassemble_into_single_device_arrays(self) -> list[list[Fault]]:
-        return [[_NEVER_COMPUTED]] * (self._outputs + 1)
 
 
 class Estimates:
@@ -65,7 +53,7 @@ class Estimates:
         traced = read_graph(graph)
         variant = Family(traced).choose_variant(graph)
         self.graphs.append((traced, variant, graph.device))
-        graph.launch(_Unrun(len(variant.outputs)), _C.Ports([], list(variant.outputs)), [], _C.Trail())
+        settle_unrun(graph, variant.outputs, [_NEVER_COMPUTED] * len(variant.outputs))
 
 
 @contextlib.contextmanager
