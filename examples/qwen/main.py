@@ -19,7 +19,7 @@ SIZES = {"tiny": (32, 1), "small": (128, 2), "large": (512, 8)}  # The width, an
 VOCABULARY_SIZE = 1024
 BATCH_SIZE = 8
 PASSAGE_LENGTH = 96
-DEFAULT_STEPS = 300
+DEFAULT_STEPS = 800
 
 flags.adopt_module_key_flags(command)
 _MODEL = flags.DEFINE_string("model", None, "A name on the Hugging Face hub, such as Qwen/Qwen3-0.6B, or a folder.")

@@ -1,5 +1,6 @@
 """What the examples' command lines have in common: three flags, the last line, and how bad input ends a run."""
 
+import io
 import sys
 from collections.abc import Callable
 
@@ -36,6 +37,8 @@ def run(main: Callable[..., None], *, takes_files: bool = False) -> None:
             raise app.UsageError(f"Unexpected argument {argv[1]!r}. --helpshort lists the flags.")
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)  # absl's default would print every request to the hub.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
         torch.manual_seed(0)
         try:
             main(*argv[1:])
