@@ -272,3 +272,10 @@ def test_options_reach_the_compiler_and_its_cache_key():
         run(xla_no_such_option=True)
     with pytest.raises(Exception, match="takes XLA's options"):
         run(epilogue_fusion=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_grouped_mm_is_traced_in_float32_which_the_meta_kernel_refuses(dynamic):
+    a, b = torch.randn(16, 8, requires_grad=True), torch.randn(3, 8, 4, requires_grad=True)
+    experts = on_tpu_compiled(lambda a, b, ends: F.grouped_mm(a, b, offs=ends).tanh(), dynamic=dynamic)
+    assert_matches_cpu(experts, a, b, torch.tensor([4, 4, 16], dtype=torch.int32))

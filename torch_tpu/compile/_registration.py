@@ -7,12 +7,16 @@ import torch
 from torch import fx
 from torch._dynamo import device_interface
 from torch._dynamo.backends import registry
+from torch._subclasses.fake_impls import register_op_impl
 from torch.utils import _pytree as pytree
 
 from torch_tpu import device
 from torch_tpu._import_hook import after_import
 
 Options = dict[str, Any] | None
+
+# PyTorch's meta kernels for these have the limits of CUDA's kernels, and refuse calls that the device takes.
+_TRACED_BY_OUR_RULES = {torch.ops.aten._grouped_mm.default}
 
 
 def tpu(module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Options = None) -> Any:
@@ -73,6 +77,14 @@ def _refuse_inductor() -> None:
     register_backend_for_device("tpu", refusal, refusal)  # type: ignore[arg-type]
 
 
+def _fake_result(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if args[0].device.type != "tpu":
+        return NotImplemented
+    from torch_tpu.compile._backend import meta_result
+
+    return mode.fake_tensor_converter.from_meta_and_device(mode, meta_result(op, args, kwargs), args[0].device)
+
+
 def register() -> None:
     _share(_Interface.Worker, "set_device", "current_device", "get_device_properties")
     _share(_Interface, "set_device", "current_device", "device_count", "is_available", "is_bf16_supported")
@@ -81,6 +93,7 @@ def register() -> None:
     for name in ("tpu", *(f"tpu:{index}" for index in range(device.device_count()))):
         device_interface.register_interface_for_device(name, _Interface)
 
+    register_op_impl(_TRACED_BY_OUR_RULES.__contains__)(_fake_result)
     registry.register_backend(tpu, name="tpu")
     if registry.get_default_backend() == "inductor":
         registry.set_default_backend(by_device)

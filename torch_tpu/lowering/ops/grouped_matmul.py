@@ -34,7 +34,7 @@ def _meta(
     if dtype not in (None, a.dtype):
         raise RuntimeError(f"Grouped gemm output dtype must match `mat_a` dtype, but got {dtype} and {a.dtype}")
     groups = [x.shape[0] for x, rank in ((a, 3), (b, 3), (ends, 1)) if x is not None and x.dim() == rank]
-    if len(set(groups)) > 1:
+    if groups[0] != groups[-1]:
         raise RuntimeError(f"matrix batch sizes have to match, but got {groups[0]} and {groups[1]} groups")
     batch = groups[:1] if a.dim() == b.dim() else []
     return torch.empty((*batch, a.shape[-2], b.shape[-1]), dtype=a.dtype, device="meta")
