@@ -45,6 +45,7 @@ def cases():
 def test_training_matches_the_cpu_and_stops_compiling(run, name, compile):
     expected = run(name, "--device=cpu")
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     with counting() as counts:
         actual = run(name, compile)
 
@@ -61,7 +62,7 @@ def test_training_matches_the_cpu_and_stops_compiling(run, name, compile):
     # Transformers' decoders start by reading back whether the sequences are packed, which is a small program more.
     assert steady["executions"] in (STEPS - WARM, 2 * (STEPS - WARM))
     assert counts["cpu_fallbacks"] == 0
-    assert (compile == "--compile") == bool(torch._dynamo.utils.counters.pop("frames", None))
+    assert (compile == "--compile") == bool(torch._dynamo.utils.counters["frames"])
 
 
 @pytest.mark.manual
