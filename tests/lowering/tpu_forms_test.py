@@ -8,7 +8,9 @@ from jax import lax
 from jaxlib import xla_client
 
 from tests.support.parity import assert_close
+from torch_tpu.lowering import strided
 from torch_tpu.lowering.context import Target, tracing
+from torch_tpu.lowering.ir import View
 from torch_tpu.lowering.module import jax_settings
 from torch_tpu.lowering.ops import matmul
 from torch_tpu.lowering.ops.linalg import lu, spectral
@@ -109,3 +111,14 @@ def test_eig_by_the_qr_algorithm(run, dtype):
     assert_close(vectors.norm(dim=-2), torch.ones_like(values.real))
     if not dtype.is_complex:
         assert (values[0].imag == 0).sum() == (expected[0].imag.abs() < limit).sum()
+
+
+@pytest.mark.parametrize(("stored", "viewed"), [((2, 1 << 17), (512, 512)), ((512, 512), (2, 1 << 17))])
+def test_a_few_long_rows_are_reshaped_by_way_of_a_vector(run, stored, viewed):
+    x, view = torch.randn(stored), View.dense(torch.float32, viewed, (viewed[1], 1))
+
+    def read(x):
+        assert "optimization_barrier" in str(jax.make_jaxpr(lambda x: strided.from_memory_order(x, view))(x))
+        return strided.from_memory_order(x, view)
+
+    assert torch.equal(run(read, x), x.view(viewed))

@@ -152,6 +152,16 @@ def test_fsdp_holds_an_eighth_of_the_state():
     assert not dist.is_initialized() and "WORLD_SIZE" not in os.environ
 
 
+def test_a_slice_compiles_its_collectives_and_echoes_those_of_the_cpu():
+    with torch.tpu.plan("v6e-8") as report:
+        gathered = torch.empty(8, 1024, device="tpu")
+        dist.all_gather_single(gathered, torch.ones(1, 1024).to("tpu"))
+        dist.all_gather_object(objects := [None] * 8, {"rate": 3})
+        dist.broadcast_object_list(names := ["a"])
+    assert [tensor.origin for tensor in report.largest_tensors if tensor.held][0] == "torch_tpu::all_gather"
+    assert objects == [{"rate": 3}] * 8 and names == ["a"]
+
+
 def test_tensor_parallel_layers_and_transfers_on_a_slice_of_cores():
     with torch.tpu.plan("v5p-8") as report, torch.no_grad():
         styles = {"0": ColwiseParallel(), "1": RowwiseParallel()}

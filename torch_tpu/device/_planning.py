@@ -1,7 +1,6 @@
 """`torch.tpu.plan`."""
 
 import contextlib
-import importlib
 import os
 from collections.abc import Iterator
 
@@ -17,7 +16,6 @@ from torch_tpu.runtime.planning.report import Report
 @contextlib.contextmanager
 def _as_first_rank(target: Slice) -> Iterator[None]:
     """The process is rank 0 of a group that has no other member, with the variables that torchrun would set."""
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # It serves the CPU's tensors.
     size = str(target.ranks)
     with contextlib.ExitStack() as undo:
         for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}.items():
@@ -26,7 +24,8 @@ def _as_first_rank(target: Slice) -> Iterator[None]:
             else:
                 undo.callback(os.environ.pop, name, None)
             os.environ[name] = value
-        dist.init_process_group("cpu:fake,tpu:tpu_dist", store=dist.HashStore(), rank=0, world_size=target.ranks)
+        # A group has room for one plugin: PyTorch's fake backend, given the CPU, would take the device's tensors too.
+        dist.init_process_group("cpu:tpu_dist,tpu:tpu_dist", store=dist.HashStore(), rank=0, world_size=target.ranks)
         yield
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_tpu import _C
 from torch_tpu.device import _startup
-from torch_tpu.distributed._planned_world import PlannedWorld
+from torch_tpu.distributed._planned_world import PlannedWorld, echo
 from torch_tpu.distributed._transfers import Transfer
 from torch_tpu.distributed._world import World
 from torch_tpu.lowering.ops.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, REDUCE_SCATTER
@@ -82,6 +82,9 @@ class Group:
                 f"The tpu_dist group cannot go on after an error. {self._world.watchdog.failure}"
             )
         tensors = request.inputs + request.outputs
+        if isinstance(self._world, PlannedWorld) and tensors and all(tensor.is_cpu for tensor in tensors):
+            echo(request.inputs, request.outputs)
+            return None
         for tensor in tensors:
             _require(
                 tensor.device == tensors[0].device and tensor.device.type == "tpu",

@@ -1,6 +1,9 @@
 """The ranks of a group that is made inside `torch.tpu.plan`. Collectives are recorded, and no peer is ever met."""
 
+import itertools
 from collections.abc import Sequence
+
+from torch import Tensor
 
 from torch_tpu import _C
 from torch_tpu.distributed._transfers import Transfer, Transfers
@@ -16,6 +19,14 @@ class _MatchedAtOnce(Transfers):
             with order.lock:
                 self._open.append(transfer)
                 self._launch(transfer)
+
+
+def echo(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """A collective of the CPU's tensors, such as pickled objects. Whatever a peer would give is this rank's own."""
+    for output, source in zip(outputs, itertools.cycle(inputs)):
+        if output is not source and source.numel():
+            repeated = source.detach().flatten().repeat(-(-output.numel() // source.numel()))
+            output.detach().copy_(repeated[: output.numel()].view(output.shape))
 
 
 class PlannedWorld(World):

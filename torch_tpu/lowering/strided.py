@@ -8,9 +8,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_tpu.lowering.context import on_tpu
 from torch_tpu.lowering.ir import View
 
 Offset = int | Array
+
+_LONG_ROW = 1 << 17
+_FEW_ROWS = 32
 
 
 class _Dim(NamedTuple):
@@ -54,10 +58,23 @@ def to_memory_order(x: Array, view: View) -> Array:
     return lax.transpose(lax.reshape(x, [view.sizes[d] for d in kept]), [kept.index(d) for d in axes])
 
 
+def _reshape(x: Array, shape: Sequence[int]) -> Array:
+    """A few long rows, which is how FSDP views a weight, go by way of a vector.
+
+    The TPU compiler would otherwise unroll the reshape along them, and take half a minute over one 4096 × 4096 matrix.
+    """
+    old, new = ([size for size in sizes if size > 1] for sizes in (x.shape, shape))
+    if len(old) > 1 and len(new) > 1 and old[-1] != new[-1]:
+        row = max(old[-1], new[-1])
+        if row >= _LONG_ROW and x.size < _FEW_ROWS * row and on_tpu():
+            x = lax.optimization_barrier(x.reshape(-1))
+    return lax.reshape(x, shape)
+
+
 def from_memory_order(x: Array, view: View) -> Array:
     axes = _axes(view)
     kept = sorted(axes)
-    x = lax.transpose(lax.reshape(x, [view.sizes[d] for d in axes]), [axes.index(d) for d in kept])
+    x = lax.transpose(_reshape(x, [view.sizes[d] for d in axes]), [axes.index(d) for d in kept])
     return lax.reshape(x, view.sizes) if x.size == math.prod(view.sizes) else lax.broadcast_in_dim(x, view.sizes, kept)
 
 

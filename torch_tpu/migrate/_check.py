@@ -24,9 +24,12 @@ from torch_tpu.migrate._refusals import Refusals
 from torch_tpu.migrate._report import Finding, Misuse, Report, counted
 from torch_tpu.migrate._script import Script, Steps, repeat_in_spawned_processes
 from torch_tpu.runtime import call_plans, compiler, events, metrics, recompiles
+from torch_tpu.runtime.peers import order
 
 # A first step, a last short batch and an evaluation each differ once, which is no fault.
 _REPEATS = 3
+# DDP and FSDP make their buckets in these steps. Each is another program, and all come from one line.
+_SET_UP_STEPS = 2
 
 FALLBACK_FIX = "Compute it with other ops, or do it on the CPU outside the loop."
 _READ_FIX = "Keep the value on the device (`total += loss.detach()`, `torch.where`), and read it every so many steps."
@@ -58,7 +61,7 @@ class _Watch:
             for listeners, hook in hooks:
                 listeners.append(hook)
                 undo.callback(listeners.remove, hook)
-            undo.enter_context(register_optimizer_step_post_hook(self.steps.hook))
+            undo.enter_context(register_optimizer_step_post_hook(self._step))
             if self._comparison:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
                 undo.enter_context(self._comparison)
@@ -67,6 +70,11 @@ class _Watch:
     @property
     def _is_own_work(self) -> bool:
         return self._comparison is not None and self._comparison.is_reading
+
+    def _step(self, optimizer: object, *_: Any) -> None:
+        if order.is_started and self.steps.count < _SET_UP_STEPS:
+            self._recompiles.clear()
+        self.steps.hook(optimizer)
 
     def _event(self, event: events.Event) -> None:
         if event.kind == "fallback":
