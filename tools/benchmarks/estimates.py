@@ -1,4 +1,4 @@
-"""What the TPU compiler says of the programs that a block of code would run, at its full effort, unlike a plan."""
+"""What the TPU compiler says of the programs that a block of code would run."""
 
 import contextlib
 import re
@@ -15,6 +15,8 @@ from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.family import Family
 from torch_tpu.runtime.faults import Fault
 from torch_tpu.runtime.planning.session import settle_unrun
+
+Options = dict[str, Any] | None  # The compiler's.
 
 _NEVER_COMPUTED = Fault(RuntimeError, "This tensor was made while programs were only estimated, and has no value.")
 
@@ -37,8 +39,8 @@ class Estimate(NamedTuple):
 class Estimates:
     """The graphs that have been cut. Each is compiled when it is asked for."""
 
-    def __init__(self, backend: Backend, chip: str) -> None:
-        self._backend, self._compiler = backend, pjrt.TpuCompiler(chip)
+    def __init__(self, backend: Backend, chip: str, options: Options) -> None:
+        self._backend, self._compiler, self._options = backend, pjrt.TpuCompiler(chip), options
         self.graphs: list[Any] = []
 
     def __len__(self) -> int:
@@ -47,7 +49,8 @@ class Estimates:
     def __getitem__(self, index: int) -> Estimate:
         graph, variant, device = self.graphs[index]
         with jax.default_device(self._backend.client.device(device)):
-            return Estimate.of(self._compiler.compile(lower(graph, variant, self._compiler.target).module, {}))
+            module = lower(graph, variant, self._compiler.target).module
+            return Estimate.of(self._compiler.compile(module, self._options or {}))
 
     def add(self, graph: _C.Graph) -> None:
         traced = read_graph(graph)
@@ -57,10 +60,10 @@ class Estimates:
 
 
 @contextlib.contextmanager
-def estimating(backend: Backend, chip: str) -> Iterator[Estimates]:
+def estimating(backend: Backend, chip: str, options: Options = None) -> Iterator[Estimates]:
     """Runs nothing inside the block. Tensors that are written in it have no values afterwards."""
     _C.synchronize(_C.current_device())
-    estimates, run = Estimates(backend, chip), backend.run
+    estimates, run = Estimates(backend, chip, options), backend.run
     backend.run = estimates.add
     try:
         yield estimates

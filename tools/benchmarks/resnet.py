@@ -14,6 +14,9 @@ from tools.benchmarks import jax_training, v6e
 from tools.benchmarks.jax_training import Tree
 from tools.benchmarks.measure import Row
 
+# For both sides. At its default effort, libtpu 0.0.42 works for minutes on the JAX baseline and then crashes.
+LOWEST_EFFORT = {"exec_time_optimization_effort": -1.0}
+
 BATCH, SIDE, CLASSES = 128, 224, 1000
 # Of each bottleneck: its inner width and its stride.
 BLOCKS = [(64 << stage, 2 if stage and not i else 1) for stage, count in enumerate((3, 4, 6, 3)) for i in range(count)]
@@ -106,8 +109,9 @@ def estimate_by_hand() -> v6e.Estimate:
         jax.ShapeDtypeStruct((BATCH, SIDE, SIDE, 3), jnp.bfloat16),
         jax.ShapeDtypeStruct((BATCH,), jnp.int32),
     )
-    return v6e.estimate_jax(jax_step, (parameters, parameters, statistics), template(torch.empty(())), images, labels)
+    state, rate = (parameters, parameters, statistics), template(torch.empty(()))
+    return v6e.estimate_jax(jax_step, state, rate, images, labels, options=LOWEST_EFFORT)
 
 
 def rows() -> Iterator[Row]:
-    return v6e.compare("a ResNet-50 step", v6e.estimate_torch(make_step), estimate_by_hand())
+    return v6e.compare("a ResNet-50 step", v6e.estimate_torch(make_step, LOWEST_EFFORT), estimate_by_hand())

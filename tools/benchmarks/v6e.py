@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import torch
 
-from tools.benchmarks.estimates import Estimate, estimating
+from tools.benchmarks.estimates import Estimate, Options, estimating
 from tools.benchmarks.measure import Row
 from torch_tpu.device import _startup
 from torch_tpu.runtime import pjrt
@@ -16,9 +16,9 @@ from torch_tpu.runtime import pjrt
 GIGA = 1e9
 
 
-def estimate_torch(make_step: Callable[[], Callable[[], object]]) -> Estimate:
+def estimate_torch(make_step: Callable[[], Callable[[], object]], options: Options = None) -> Estimate:
     """Of the second step: the first also makes the optimizer's state."""
-    with estimating(_startup.backend(), "v6e") as estimates:
+    with estimating(_startup.backend(), "v6e", options) as estimates:
         with torch.device("tpu"):
             step = make_step()
         step()
@@ -28,10 +28,10 @@ def estimate_torch(make_step: Callable[[], Callable[[], object]]) -> Estimate:
         return estimates[-1]
 
 
-def estimate_jax(jitted: Any, *templates: Any) -> Estimate:
+def estimate_jax(jitted: Any, *templates: Any, options: Options = None) -> Estimate:
     chip = jax.sharding.SingleDeviceSharding(pjrt.TpuCompiler("v6e").devices[0])
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=chip), templates)
-    return Estimate.of(jitted.lower(*placed).compile().runtime_executable())
+    return Estimate.of(jitted.lower(*placed).compile(options).runtime_executable())
 
 
 def _profile(estimate: Estimate) -> str:
