@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from importlib.util import find_spec
@@ -22,7 +23,9 @@ class BuildExtension(build_ext):
             return
         torch, pybind11 = (os.path.dirname(find_spec(name).origin) for name in ("torch", "pybind11"))
         ext.include_dirs.append(f"{pybind11}/include")
-        ext.extra_compile_args += [f"-isystem{torch}/include", f"-isystem{torch}/include/torch/csrc/api/include"]
+        # Conda keeps torch's headers with the environment's.
+        headers = f"{torch if os.path.isdir(f'{torch}/include/ATen') else sys.base_prefix}/include"
+        ext.extra_compile_args += [f"-isystem{headers}", f"-isystem{headers}/torch/csrc/api/include"]
         ext.library_dirs.append(f"{torch}/lib")
         self.compile_in_parallel()
         super().build_extension(ext)
