@@ -85,7 +85,7 @@ void GatherOnDevice(const c10::OperatorHandle& op, std::span<c10::IValue> argume
         ForEachTensor(items.get(k),
                       [&](const at::Tensor& item) { items.set(k, gather(item, are_indices && item.is_cpu())); });
       }
-      argument = std::move(items);
+      argument = items;
     }
   }
 }

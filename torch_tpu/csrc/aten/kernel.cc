@@ -83,9 +83,15 @@ void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at
   CopyOnDevice(destination, result);
 }
 
+c10::IValue DefaultOf(const c10::Argument& argument) {
+  const auto& value = argument.default_value();
+  TORCH_INTERNAL_ASSERT(value.has_value(), argument.name(), " has no default.");
+  return *value;
+}
+
 // Serves an in-place or out= op: its functional form, then a write to each destination.
-bool ServeVariant(const c10::OperatorHandle& op, const OpPlan& plan, c10::DeviceIndex device, Stack& stack) {
-  const c10::OperatorHandle& functional = *plan.functional;
+bool ServeVariant(const c10::OperatorHandle& op, const c10::OperatorHandle& functional, const OpPlan& plan,
+                  c10::DeviceIndex device, Stack& stack) {
   const size_t count = op.schema().arguments().size();
   const size_t written = functional.schema().returns().size();
   const auto arguments = torch::jit::last(stack, count);
@@ -106,7 +112,7 @@ bool ServeVariant(const c10::OperatorHandle& op, const OpPlan& plan, c10::Device
       const int source = plan.sources[i];
       call.push_back(source >= 0                    ? arguments[source]
                      : source == OpPlan::kOutDevice ? c10::IValue(c10::Device(kTpu, device))
-                                                    : *functional.schema().arguments()[i].default_value());
+                                                    : DefaultOf(functional.schema().arguments()[i]));
     }
     if (plan.dtype_argument >= 0 && call[plan.dtype_argument].isNone()) {
       call[plan.dtype_argument] = destinations[0].toTensor().scalar_type();
@@ -129,7 +135,9 @@ void Kernel(const c10::OperatorHandle& op, Stack* stack) {
   GetRuntime();
   const auto plan = PlanOf(op);
   const c10::DeviceIndex device = DeviceOfCall(torch::jit::last(*stack, op.schema().arguments().size()));
-  const bool served = plan->functional ? ServeVariant(op, *plan, device, *stack) : Serve(op, *plan, device, *stack);
+  const auto& functional = plan->functional;
+  const bool served =
+      functional ? ServeVariant(op, *functional, *plan, device, *stack) : Serve(op, *plan, device, *stack);
   if (!served) RunOnCpu(op, *stack);
   FinishOp(device);
 }
@@ -150,7 +158,7 @@ void RegisterKernels(const std::vector<std::string>& names) {
     if (!op || op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) continue;
     const std::string full_name = c10::toString(name);
     if (!wanted.contains(full_name) && !IsStructured(*op)) continue;
-    const std::string space(*name.getNamespace());
+    const std::string space(name.getNamespace().value_or("aten"));
     libraries->try_emplace(space, torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1, __FILE__, __LINE__)
         .first->second.impl(full_name.c_str(), torch::CppFunction::makeFromBoxedFunction<&Kernel>());
   }

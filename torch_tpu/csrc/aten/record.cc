@@ -97,7 +97,7 @@ std::shared_ptr<const CallPlan> Record(const c10::OperatorHandle& op, const OpPl
   arguments.key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | precision);
   auto plan = FindCallPlan(arguments.key, [&] {
     Call call{op, torch::jit::last(stack, count), device, {}, {}, precision};
-    Arguments(op_plan, call.arguments, &call);
+    const Arguments filling_in(op_plan, call.arguments, &call);
     return GetFrontend().PlanCall(call);
   });
   if (plan->kind != OpPlan::Kind::kRecord) return plan;

@@ -73,7 +73,7 @@ void Restride(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayRef s
 
 const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes, std::optional<c10::MemoryFormat> format) {
   if (format || self.sizes() != sizes) Restride(self, sizes, StridesOf(sizes, format), self.storage_offset());
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): resize_'s schema fixes the signature.
 }
 
 at::Tensor& SetStorage(at::Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRef sizes,

@@ -23,7 +23,9 @@ void Autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().arguments().size();
   const auto arguments = stack->end() - static_cast<ptrdiff_t>(count);
   if constexpr (policy == CastPolicy::fp32_set_opt_dtype) {
-    c10::IValue& dtype = arguments[op.schema().argumentIndexWithName("dtype").value()];
+    const std::optional<int> index = op.schema().argumentIndexWithName("dtype");
+    TORCH_INTERNAL_ASSERT(index.has_value(), op.schema().name(), " has no dtype.");
+    c10::IValue& dtype = arguments[*index];
     if (dtype.isNone() && at::autocast::is_eligible(arguments->toTensor(), kTpu)) dtype = at::kFloat;
   } else {
     const at::ScalarType type = policy == CastPolicy::fp32      ? at::kFloat
@@ -48,7 +50,7 @@ void Register(torch::Library& library, const char* name) {
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
-#define OP_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
+#define OP_NAME(op, ...) (#op __VA_OPT__("." #__VA_ARGS__)),
   for (const char* name : {AT_FORALL_LOWER_PRECISION_FP(OP_NAME)}) Register<CastPolicy::lower_precision_fp>(m, name);
   for (const char* name : {AT_FORALL_FP32(OP_NAME)}) Register<CastPolicy::fp32>(m, name);
   for (const char* name : {AT_FORALL_FP32_SET_OPT_DTYPE(OP_NAME)}) Register<CastPolicy::fp32_set_opt_dtype>(m, name);

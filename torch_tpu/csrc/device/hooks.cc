@@ -33,8 +33,10 @@ class PinnedAllocator final : public at::HostAllocator {
   bool Holds(const void* data) {
     const auto address = reinterpret_cast<uintptr_t>(data);
     const std::lock_guard lock(mutex_);
-    auto block = sizes_.upper_bound(address);
-    return block != sizes_.begin() && (--block, address < block->first + block->second);
+    const auto after = sizes_.upper_bound(address);
+    if (after == sizes_.begin()) return false;
+    const auto [start, size] = *std::prev(after);
+    return address < start + size;
   }
 
   void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }

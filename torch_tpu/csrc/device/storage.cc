@@ -79,6 +79,7 @@ c10::DataPtr Allocate(c10::DeviceIndex device, Contents contents) {
     state->next = ring->next;
     ring->next = ring->next->previous = state;
   }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address only names the storage, and is never read through.
   void* data = nbytes > 0 ? reinterpret_cast<void*>(state->address) : nullptr;
   return {data, static_cast<StorageState*>(state), Free, c10::Device(kTpu, device)};
 }

@@ -106,12 +106,14 @@ py::bytes Bytes(const std::vector<T>& values) {
 
 std::vector<uintptr_t> StorageIds(const std::vector<Value*>& values) {
   std::vector<uintptr_t> ids;
+  ids.reserve(values.size());
   for (const Value* value : values) ids.push_back(value->storage_id);
   return ids;
 }
 
 std::vector<uintptr_t> ResultIds(const Graph& graph) {
   std::vector<uintptr_t> ids;
+  ids.reserve(graph.results.size());
   for (const Value* value : graph.results) ids.push_back(reinterpret_cast<uintptr_t>(value));
   return ids;
 }
