@@ -81,7 +81,8 @@ def measure(serve: Serve, rounds: int, warm_up: int) -> Figures:
         waited = statistics.median(reply.first_token_at - start for reply in replies)
         figures.append((tokens / elapsed, tokens / (cpu_seconds() - used), waited))
     rate, cpu_rate, waited = map(statistics.median, zip(*figures, strict=True))
-    return Figures(rate, cpu_rate, waited, [reply.text for reply in replies])
+    # A reply may end in the middle of a character, which vLLM holds back.
+    return Figures(rate, cpu_rate, waited, [reply.text.rstrip("\N{REPLACEMENT CHARACTER}") for reply in replies])
 
 
 @contextlib.contextmanager
