@@ -59,7 +59,10 @@ TOLERANCES = {
     ],
     "linalg.lstsq": [_SOLVE_GRADIENT],
     "linalg.lstsq.grad_oriented": [_SOLVE_GRADIENT],
-    "linalg.pinv.hermitian": [_SOLVE_GRADIENT],
+    "linalg.pinv.hermitian": [
+        _SOLVE_GRADIENT,
+        Tolerance("float32", "On a Zen 5 the CPU's answer is 4e-5 from float64's, and ours 7e-6.", or_double=True),
+    ],
     "linalg.tensorsolve": [_SOLVE_GRADIENT],
     "matrix_exp": [
         Tolerance("float32 complex64", "Each squaring doubles the rounding error, on the CPU as here.", rtol=2e-5),
