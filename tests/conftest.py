@@ -1,5 +1,6 @@
 """Every test forbids the CPU fallback, and none touches the user's compile cache or the cloud's metadata service."""
 
+import importlib.util
 import os
 
 import pytest
@@ -19,6 +20,16 @@ if "TORCH_TPU_VERIFY_TARGET" not in os.environ:
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-libtpu", action="store_true", help="fail, not skip, what needs a missing libtpu")
+
+
+def pytest_runtest_setup(item):
+    needs_libtpu = item.get_closest_marker("libtpu") or os.environ.get("TORCH_TPU_VERIFY_TARGET")
+    if needs_libtpu and not item.config.getoption("require_libtpu") and not importlib.util.find_spec("libtpu"):
+        pytest.skip("libtpu is not installed, so nothing was compiled for a TPU")
 
 
 @pytest.fixture(params=["DEFER_AND_FUSE", "DEFER_NEVER", "DEFER_NEVER_AND_LAUNCH_BLOCKING"])

@@ -1,11 +1,12 @@
 """Prints 'N passed, N failed' for one `bazel test --build_event_json_file=FILE`, counting cases and not targets.
 
-The events name this run's results. bazel-testlogs also holds those of earlier runs.
+Why any were skipped comes first. The events name this run's results. bazel-testlogs also holds those of earlier runs.
 """
 
 import json
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
@@ -19,12 +20,14 @@ def outcome(case: ElementTree.Element) -> str:
     return "skipped" if "skipped" in children else "passed"
 
 
-def count_cases(result: dict[str, Any]) -> Counter[str]:
-    counts: Counter[str] = Counter()
+def cases(result: dict[str, Any]) -> Iterator[ElementTree.Element]:
     for output in result.get("testActionOutput", []):
         if output["name"] == "test.xml":
-            report = ElementTree.parse(unquote(urlparse(output["uri"]).path))
-            counts.update(outcome(case) for case in report.iter("testcase"))
+            yield from ElementTree.parse(unquote(urlparse(output["uri"]).path)).iter("testcase")
+
+
+def count_cases(result: dict[str, Any]) -> Counter[str]:
+    counts = Counter(map(outcome, cases(result)))
     # A process can crash at exit, after pytest has written a clean report.
     if result["status"] != "PASSED" and not counts["failed"]:
         counts["failed"] = 1
@@ -42,5 +45,13 @@ def summarize(events_file: Path) -> str:
     return f"{counts['passed']} passed, {counts['failed']} failed{skipped}"
 
 
+def skip_reasons(events_file: Path) -> Counter[str]:
+    results = [event.get("testResult", {}) for event in map(json.loads, events_file.read_text().splitlines())]
+    skips = [skip for result in results for case in cases(result) for skip in case.findall("skipped")]
+    return Counter(skip.get("message", "no reason given") for skip in skips)
+
+
 if __name__ == "__main__":
+    for reason, count in skip_reasons(Path(sys.argv[1])).most_common():
+        print(f"Skipped {count}: {reason}")
     print(summarize(Path(sys.argv[1])))

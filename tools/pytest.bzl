@@ -29,7 +29,8 @@ def pytest_test(
     Args:
       name: The target's name.
       src: The test file.
-      manual: Pytest's expression for the marks to run, such as "manual". Wildcards then leave the target out.
+      manual: Pytest's expression for the marks to run, such as "manual". Wildcards then leave the target out,
+        and it skips nothing for want of libtpu.
       downloads: Whether it fetches models or packages. It then runs outside the sandbox, with the user's own caches,
         certificates and proxies.
       verify_targets: Chips such as "v6e". Each adds a target, NAME_CHIP, with TORCH_TPU_VERIFY_TARGET set to it.
@@ -49,7 +50,7 @@ def pytest_test(
             name = variant,
             srcs = [src, main],
             main = main,
-            args = ["$(rootpath %s)" % src] + (["-m", repr(manual)] if manual else []) + args,
+            args = ["$(rootpath %s)" % src] + (["-m", repr(manual), "--require-libtpu"] if manual else []) + args,
             data = data + [Label("//:pyproject.toml")],
             deps = deps + [Label("//tests:conftest")],
             env = env | variant_env,

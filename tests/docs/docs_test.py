@@ -34,7 +34,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.libtpu] if "tpu.plan(" in program(page) else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if program(page)])
 def test_its_code_runs(page, tmp_path):
     result = run_script(PROLOGUE.format(folder=str(tmp_path)) + program(page), check=False)
 

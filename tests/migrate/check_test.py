@@ -1,6 +1,5 @@
 """`check`, `plan` and `doctor`."""
 
-import importlib.util
 import json
 import os
 import re
@@ -15,8 +14,6 @@ from tests.support.process import environment
 from torch_tpu.migrate import _doctor
 from torch_tpu.migrate._cli import main
 from torch_tpu.migrate._compare import Comparison
-
-needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the TPU compiler")
 
 PLANTED = """
 import torch, torch_tpu
@@ -75,7 +72,7 @@ def marked(source, *without):
     return sorted(mark for mark in marks if mark[0] and mark[0] not in without)
 
 
-@needs_libtpu
+@pytest.mark.libtpu
 def test_check_finds_each_planted_fault_at_its_line(tmp_path):
     report = report_of("check", "--compare", "--steps", 6, script := written(tmp_path, PLANTED), XLA_FLAGS=None)
 
@@ -141,7 +138,7 @@ def test_comparing_blames_no_op_of_a_correct_model(autocast):
     assert comparison.count > 60
 
 
-@needs_libtpu
+@pytest.mark.libtpu
 @pytest.mark.parametrize("width", [1024, pytest.param(2**29, marks=pytest.mark.manual)])
 def test_plan_says_whether_a_script_fits_and_saves_nothing(tmp_path, width):
     (checkpoint := tmp_path / "checkpoint").write_text("real weights")

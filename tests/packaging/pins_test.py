@@ -15,7 +15,7 @@ PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 BUILD_REQUIREMENTS = PYPROJECT["build-system"]["requires"]
 DEPENDENCIES = PYPROJECT["project"]["dependencies"]
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]["tpu"]  # `litert` is tested in an environment of its own.
-LOCK = (ROOT / "third_party/python/requirements_lock.txt").read_text().splitlines()
+LOCK = [line for file in ROOT.glob("third_party/python/*_lock.txt") for line in file.read_text().splitlines()]
 LOCKED = {canonicalize_name(name): version for name, _, version in (line.partition("==") for line in LOCK) if version}
 
 

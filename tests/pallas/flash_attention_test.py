@@ -85,6 +85,7 @@ def estimate(tensors, chip="v6e", **options):
     return estimates[-1]
 
 
+@pytest.mark.libtpu
 def test_the_tpu_compiler_takes_the_kernels():
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         found = estimate((*arguments(2, 2, 1, 100, 100, 64, torch.bfloat16), left_padded(100, [0, 9])), enable_gqa=True)

@@ -77,9 +77,13 @@ def test_a_kernel_is_one_program_with_the_ops_around_it(compiled):
     assert_close((result, gradients), (expected, torch.autograd.grad(expected.sum(), (x, y))))
 
 
-def test_the_example_learns_and_compiles_for_a_tpu():
+def test_the_example_learns():
     losses = train(5)
     assert losses[-1] < 0.9 * losses[0]
+
+
+@pytest.mark.libtpu
+def test_the_example_compiles_for_a_tpu():
     with torch.tpu.plan("v6e") as report:
         x = torch.ones(256, 256, dtype=torch.bfloat16, device="tpu", requires_grad=True)
         swiglu(x, x).sum().backward()
@@ -90,12 +94,22 @@ def add_generation(x_ref, out_ref):
     out_ref[...] = x_ref[...] + pltpu.get_tpu_info().generation
 
 
+def bare_kernel(name):
+    return jax_op(name, pl.pallas_call(add_generation, jax.ShapeDtypeStruct((8, 128), jnp.float32)))
+
+
 def test_a_bare_kernel_can_ask_for_its_chip_and_has_no_gradient():
-    op = jax_op("test::bare", pl.pallas_call(add_generation, jax.ShapeDtypeStruct((8, 128), jnp.float32)))
+    op = bare_kernel("test::bare")
     x = leaf(8, 128, device="tpu")
     assert_close(op(x), x + 6)
     with pytest.raises(RuntimeError, match="JAX cannot differentiate test::bare.*custom_vjp"):
         op(x).sum().backward()
+
+
+@pytest.mark.libtpu
+def test_a_bare_kernel_compiles_for_a_tpu():
+    op, x = bare_kernel("test::planned"), leaf(8, 128, device="tpu")
+    op(x).cpu()  # First traced for the emulator's chip.
     with torch.tpu.plan("v5e") as report:
         op(x)
     assert report.fits, report

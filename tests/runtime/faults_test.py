@@ -155,6 +155,7 @@ def test_ctrl_c_interrupts_a_wait_and_loses_nothing():
     assert run_script(script).stdout == "still running\n2048.0\n"
 
 
+@pytest.mark.libtpu
 def test_what_the_tpu_compiler_refuses_is_an_error_under_verification():
     script = """
         import jax.numpy as jnp, torch, torch_tpu

@@ -138,8 +138,8 @@ def manual(*values):
 @pytest.mark.parametrize(
     ("chip", "tokens", "layer", "takes_kernel"),
     [
-        ("v6e", 256, (32, 8, 128, torch.bfloat16), True),  # Llama 3 8B.
-        ("v6e", 16, (9, 3, 64, torch.bfloat16), False),  # SmolLM2 135M.
+        pytest.param("v6e", 256, (32, 8, 128, torch.bfloat16), True, marks=pytest.mark.libtpu),  # Llama 3 8B.
+        pytest.param("v6e", 16, (9, 3, 64, torch.bfloat16), False, marks=pytest.mark.libtpu),  # SmolLM2 135M.
         (None, 128, (9, 3, 64, torch.float32), False),
         (None, 128, (16, 8, 128, torch.bfloat16), False),
         manual("v6e", 256, (9, 3, 64, torch.float32), False),
