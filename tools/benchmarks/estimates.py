@@ -1,6 +1,7 @@
 """What the TPU compiler says of the programs that a block of code would run."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -40,8 +41,13 @@ class Estimates:
     """The graphs that have been cut. Each is compiled when it is asked for."""
 
     def __init__(self, backend: Backend, chip: str, options: Options) -> None:
-        self._backend, self._compiler, self._options = backend, pjrt.TpuCompiler(chip), options
+        self._backend, self._chip, self._options = backend, chip, options
         self.graphs: list[Any] = []
+
+    @functools.cached_property
+    def _compiler(self) -> pjrt.TpuCompiler:
+        """Made on first use, so that a caller who reads only `graphs` needs no libtpu."""
+        return pjrt.TpuCompiler(self._chip)
 
     def __len__(self) -> int:
         return len(self.graphs)
