@@ -1,5 +1,6 @@
 """Versions are pinned in several files, each read by a different tool."""
 
+import sys
 import tomllib
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def test_the_lock_file_satisfies_the_metadata(line):
 
 def test_pybind11_is_the_release_that_torch_bundles():
     # With another, tensors still convert, but the classes that torch binds do not.
-    header = (Path(torch.__file__).parent / "include/pybind11/detail/common.h").read_text()
+    homes = [Path(torch.__file__).parent, Path(sys.prefix)]  # conda keeps the headers in the second.
+    header = next(file for home in homes for file in home.glob("include/pybind11/detail/common.h")).read_text()
 
     for part, number in zip(["MAJOR", "MINOR", "PATCH"], LOCKED["pybind11"].split("."), strict=True):
         assert f"#define PYBIND11_VERSION_{part} {number}\n" in header
