@@ -5,7 +5,6 @@
 
 import argparse
 import collections
-import json
 import os
 import subprocess
 import sys
@@ -13,13 +12,13 @@ import tempfile
 from pathlib import Path
 
 from _torch_tpu_autoload import find_chips
-from tools.count_tests import summarize
+from tools.count_tests import read_events, summarize
 
 TIMED_ROWS = ["small_ops", "gpt", "second_process", "generation", "scaling"]  # The others are the compiler's estimates.
 
 
 def failed_targets(events_file):
-    events = map(json.loads, events_file.read_text().splitlines())
+    events = read_events(events_file)
     summaries = [(e["id"]["testSummary"]["label"], e["testSummary"]) for e in events if "testSummary" in e]
     return sorted(label for label, summary in summaries if summary["overallStatus"] != "PASSED")
 

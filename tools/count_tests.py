@@ -13,6 +13,10 @@ from urllib.parse import unquote, urlparse
 from xml.etree import ElementTree
 
 
+def read_events(events_file: Path) -> Iterator[dict[str, Any]]:
+    return map(json.loads, events_file.read_text().splitlines())
+
+
 def outcome(case: ElementTree.Element) -> str:
     children = {child.tag for child in case}
     if children & {"failure", "error"}:
@@ -36,7 +40,7 @@ def count_cases(result: dict[str, Any]) -> Counter[str]:
 
 def summarize(events_file: Path) -> str:
     counts: Counter[str] = Counter()
-    for event in map(json.loads, events_file.read_text().splitlines()):
+    for event in read_events(events_file):
         if "testResult" in event:
             counts += count_cases(event["testResult"])
         elif "targetCompleted" in event["id"] and "completed" in event and not event["completed"].get("success"):
@@ -46,7 +50,7 @@ def summarize(events_file: Path) -> str:
 
 
 def skip_reasons(events_file: Path) -> Counter[str]:
-    results = [event.get("testResult", {}) for event in map(json.loads, events_file.read_text().splitlines())]
+    results = [event.get("testResult", {}) for event in read_events(events_file)]
     skips = [skip for result in results for case in cases(result) for skip in case.findall("skipped")]
     return Counter(skip.get("message", "no reason given") for skip in skips)
 
