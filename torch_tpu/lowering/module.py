@@ -113,10 +113,7 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
         with replicas.lowering():
             module: Any = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
     replicas.annotate(module)
-    if target.platform == "tpu":
-        workarounds.refuse_complex128(module)
-    else:
-        workarounds.fence_updates(module)
+    workarounds.prepare(module, target)
     if variant.donations:
         _alias(module, variant.donations)
     return Lowered(module, float_dtypes, checks, sources, replicas.ranks)

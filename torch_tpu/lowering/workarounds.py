@@ -6,6 +6,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from torch_tpu.lowering.context import Target
+
 # XLA:CPU otherwise removes barriers before it fuses; and hands small loops to an emitter that aborts on a barrier.
 KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
 
@@ -36,3 +38,16 @@ def fence_updates(module: ir.Module) -> None:
 
     with module.context:
         module.operation.walk(fence)
+
+
+def prepare(module: ir.Module, target: Target) -> None:
+    """Checks or changes a finished module, in place, for the target's compiler."""
+    if target.platform == "tpu":
+        refuse_complex128(module)
+    else:
+        fence_updates(module)
+
+
+def compiler_options(target: Target) -> dict[str, Any]:
+    """The options with which a prepared module must be compiled."""
+    return {} if target.platform == "tpu" else dict(KEEP_BARRIERS)

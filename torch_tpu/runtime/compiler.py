@@ -18,7 +18,7 @@ from torch_tpu import _settings
 from torch_tpu._version import __version__
 from torch_tpu.lowering.ir import Graph
 from torch_tpu.lowering.module import Variant, lower
-from torch_tpu.lowering.workarounds import KEEP_BARRIERS
+from torch_tpu.lowering.workarounds import compiler_options
 from torch_tpu.runtime import metrics, pjrt
 from torch_tpu.runtime.disk_cache import DiskCache
 from torch_tpu.runtime.program import Interface, Program
@@ -83,8 +83,7 @@ class Compiler:
         # The emulator does not know the TPU compiler's options, and a script must run on both.
         on_tpu = self._client.target.platform == "tpu"
         options = {name: value for name, value in wanted.items() if on_tpu or not name.startswith(_TPU_OPTIONS)}
-        if not on_tpu:
-            options |= KEEP_BARRIERS
+        options |= compiler_options(self._client.target)
         dump = _settings.DUMP_DIR.get()
         if dump is None and (stored := self._load(key, device, options)):
             metrics.count("disk_hits")
