@@ -76,7 +76,9 @@ DEBUG_NANS = _choice("TORCH_TPU_DEBUG_NANS", {"0": False, "1": True}, "0")
 DUMP_DIR = Setting("TORCH_TPU_DUMP_DIR", _folder, "", "a folder")
 FALLBACK = _choice("TORCH_TPU_FALLBACK", {"warn": "warn", "error": "error"}, "warn")
 LAUNCH_BLOCKING = _choice("TORCH_TPU_LAUNCH_BLOCKING", {"0": False, "1": True}, "0")
+PROGRESS = _choice("TORCH_TPU_PROGRESS", {"0": False, "1": True}, "1")
 VERIFY_TARGET = _choice("TORCH_TPU_VERIFY_TARGET", {"": None} | {chip: chip for chip in TOPOLOGIES}, "")
+WHOLE_PROGRAMS = _choice("TORCH_TPU_WHOLE_PROGRAMS", {"0": False, "1": True}, "0")
 
 
 def validate() -> None:
