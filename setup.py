@@ -57,7 +57,7 @@ subpackages = find_namespace_packages("torch_tpu", exclude=["csrc", "csrc.*"])
 
 setup(
     packages=["torch_tpu", *(f"torch_tpu.{name}" for name in subpackages)],
-    py_modules=["_torch_tpu_autoload", "_torch_tpu_command"],
+    py_modules=["_torch_tpu_autoload", "_torch_tpu_chips", "_torch_tpu_command"],
     ext_modules=[extension],
     cmdclass={"build_ext": BuildExtension},
 )

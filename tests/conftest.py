@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from _torch_tpu_autoload import find_chips
+from _torch_tpu_chips import find_chips
 
 if not find_chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from _torch_tpu_autoload import find_chips
+from _torch_tpu_chips import find_chips
 from tools.count_tests import read_events, summarize
 
 TIMED_ROWS = ["small_ops", "gpt", "second_process", "generation", "scaling"]  # The others are the compiler's estimates.

@@ -3,6 +3,7 @@
 import torch
 
 from torch_tpu import _C, _settings, device, pallas
+from torch_tpu._compat import DYNAMO, get_privateuse1_backend_name, register_device_module
 from torch_tpu._import_hook import after_import
 from torch_tpu.device import _startup
 from torch_tpu.distributed import _registration as _process_group
@@ -11,18 +12,18 @@ from torch_tpu.integrations import _registration as _adapters
 
 def load() -> None:
     _settings.validate()
-    taken = torch._C._get_privateuse1_backend_name()
+    taken = get_privateuse1_backend_name()
     if taken != "privateuseone":
         raise ImportError(f"PyTorch has room for one out-of-tree device, and '{taken}' has taken it before 'tpu'.")
     torch.utils.rename_privateuse1_backend("tpu")
     _startup.configure()
     _C.install(_startup.start)
-    torch._register_device_module("tpu", device)
+    register_device_module("tpu", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     device.pallas = pallas  # type: ignore[attr-defined]
     _process_group.register()
-    after_import("torch._dynamo", _register_compiler)
+    after_import(DYNAMO, _register_compiler)
     _adapters.register()
 
 

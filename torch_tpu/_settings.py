@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from _torch_tpu_chips import CHIPS
+
 T = TypeVar("T")
 
-# The smallest slice of each generation that libtpu can describe without the hardware.
-TOPOLOGIES = {"v5e": "v5e:2x4", "v5p": "v5p:2x2x1", "v6e": "v6e:2x4", "tpu7x": "tpu7x:2x2x1"}
-
+TOPOLOGIES = {name: chip.topology for name, chip in CHIPS.items()}
 ALL: list["Setting"] = []
 
 
@@ -77,7 +77,7 @@ DUMP_DIR = Setting("TORCH_TPU_DUMP_DIR", _folder, "", "a folder")
 FALLBACK = _choice("TORCH_TPU_FALLBACK", {"warn": "warn", "error": "error"}, "warn")
 LAUNCH_BLOCKING = _choice("TORCH_TPU_LAUNCH_BLOCKING", {"0": False, "1": True}, "0")
 PROGRESS = _choice("TORCH_TPU_PROGRESS", {"0": False, "1": True}, "1")
-VERIFY_TARGET = _choice("TORCH_TPU_VERIFY_TARGET", {"": None} | {chip: chip for chip in TOPOLOGIES}, "")
+VERIFY_TARGET = _choice("TORCH_TPU_VERIFY_TARGET", {"": None} | {chip: chip for chip in CHIPS}, "")
 WHOLE_PROGRAMS = _choice("TORCH_TPU_WHOLE_PROGRAMS", {"0": False, "1": True}, "0")
 
 

@@ -79,7 +79,8 @@ def test_holds_the_extension_and_its_types_but_no_sources(wheel):
     others = {name for name in names if name.startswith("torch_tpu/") and not name.endswith(".py")}
     assert others == {"torch_tpu/_C.so", "torch_tpu/_C.pyi", "torch_tpu/py.typed", "torch_tpu/migrate/SKILL.md"}
     top_level = {name.partition("/")[0] for name in names}
-    assert top_level == {"_torch_tpu_autoload.py", "_torch_tpu_command.py", "torch_tpu", f"{STEM}.dist-info"}
+    modules = {"_torch_tpu_autoload.py", "_torch_tpu_chips.py", "_torch_tpu_command.py"}
+    assert top_level == modules | {"torch_tpu", f"{STEM}.dist-info"}
     assert f"{STEM}.dist-info/licenses/LICENSE" in names
 
 

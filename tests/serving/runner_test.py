@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import _torch_tpu_autoload
+import _torch_tpu_chips
 from tests.support.counting import counting
 from tests.support.process import run_script
 from torch_tpu.integrations._serving import support
@@ -180,7 +180,7 @@ def test_an_untested_engine_version_is_refused(monkeypatch):
         support.check_version("vllm")
 
 
-@pytest.mark.skipif(_torch_tpu_autoload.find_chips(), reason="chips make the plugins active")
+@pytest.mark.skipif(_torch_tpu_chips.find_chips(), reason="chips make the plugins active")
 def test_the_plugins_are_inactive_and_light_unless_the_device_is_wanted():
     run_script(
         """

@@ -7,17 +7,17 @@ import sys
 from collections.abc import Sequence
 
 import torch.distributed as dist
-from jax._src.lib import _jax  # Through JAX, which quietens XLA's log before it loads.
 
-from torch_tpu.distributed import _service
+from torch_tpu._compat import coordination_service
+from torch_tpu._compat.jax import _jax
 from torch_tpu.distributed._roster import Member
 
 _services: list[subprocess.Popen[bytes]] = []  # They outlive this process, so none is waited for.
 
 
 def _start_service(address: str, ranks: int, timeout: float) -> str:
-    # Its own session keeps Ctrl-C from ending it before the ranks. -P keeps this folder off its path.
-    command = [sys.executable, "-P", _service.__file__, address, str(ranks), str(timeout)]
+    # A new session keeps Ctrl-C from ending the service before the ranks. -P keeps its folder off sys.path.
+    command = [sys.executable, "-P", coordination_service.__file__, address, str(ranks), str(timeout)]
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
     )
@@ -36,13 +36,13 @@ class Directory:
         if index == 0:
             store.set(key, _start_service(address, len(members), timeout))
         port, lifeline = map(int, store.get(key).split())
-        # The kernel closes it, when the last of XLA's threads has gone.
+        # The service runs while this connection is open. Detached, it closes only when the process has fully exited.
         socket.create_connection((address, lifeline), timeout).detach()
         self.client = _jax.get_distributed_runtime_client(
             f"{address}:{port}",
             index,
             init_timeout=math.ceil(timeout),
-            heartbeat_timeout=_service.HEARTBEAT_SECONDS,
+            heartbeat_timeout=coordination_service.HEARTBEAT_SECONDS,
             shutdown_on_destruction=False,
         )
         self.client.connect()

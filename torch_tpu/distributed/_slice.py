@@ -6,17 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import torch.distributed as dist
 
+from _torch_tpu_chips import GENERATIONS
 from torch_tpu.device import _startup
 from torch_tpu.distributed._roster import LOOPBACK, meet
 
 _FIRST_PORT = 8476
-
-_FLAT = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1", 16: "4,4,1", 32: "4,8,1", 64: "8,8,1"}
-_FLAT |= {128: "8,16,1", 256: "16,16,1"}
-_CUBIC = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,2,2", 16: "2,2,4", 32: "2,4,4", 64: "4,4,4"}
-_CUBIC |= {128: "4,4,8", 256: "4,8,8", 512: "8,8,8"}
-# The usual shape of a slice of so many chips.
-_SHAPES = {"v5e": _FLAT, "v6e": _FLAT, "v4": _CUBIC, "v5p": _CUBIC}
 
 
 def _process_bounds(chip: str, count: int, environment: Mapping[str, str]) -> str:
@@ -26,8 +20,11 @@ def _process_bounds(chip: str, count: int, environment: Mapping[str, str]) -> st
         shape = [int(a) * int(b) for a, b in zip(hosts.split(","), chips.split(","), strict=True)]
         if math.prod(shape) == count:
             return ",".join(map(str, shape))
-    if count == 1 or count in _SHAPES.get(chip, ()):
-        return _SHAPES.get(chip, _FLAT)[count]
+    # How the processes of a chip with two devices are laid out is not known.
+    shapes = GENERATIONS[chip].shapes if GENERATIONS[chip].devices_per_chip == 1 else ()
+    for usual in ((1, 1, 1), *shapes):
+        if math.prod(usual) == count:
+            return ",".join(map(str, (*usual, 1)[:3]))
     raise RuntimeError(
         f"No slice of {count} {chip} chips is known. Start one process for each chip of the slice, or set "
         "TPU_PROCESS_BOUNDS to its shape, such as 2,2,1."

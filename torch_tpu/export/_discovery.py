@@ -2,7 +2,7 @@
 
 import os
 
-from _torch_tpu_autoload import find_chips
+from _torch_tpu_chips import find_chips
 
 
 def skip_metadata_service() -> None:

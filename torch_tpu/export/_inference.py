@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+
+from torch_tpu._compat import COMPILED_CHILD, pytree
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return _unwrapped(model.module)
-    return _unwrapped(inner) if (inner := model._modules.get("_orig_mod")) else model  # From torch.compile.
+    return _unwrapped(inner) if (inner := dict(model.named_children()).get(COMPILED_CHILD)) else model
 
 
 def _weights(model: nn.Module, device_type: str) -> dict[str, Tensor]:
@@ -90,7 +91,7 @@ class Inference:
             for old, new in zip(self.weights.values(), weights, strict=True)
         }
         model = copy.deepcopy(self._model, memo)
-        for module in model.modules():  # Many keep the device that they were made for.
+        for module in model.modules():  # Many modules keep their device in an attribute.
             for name, value in vars(module).items():
                 is_device = isinstance(value, torch.device) or isinstance(value, str) and "device" in name
                 if is_device and str(value).startswith(self.device.type):

@@ -10,10 +10,9 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
+from _torch_tpu_chips import CHIPS
+from torch_tpu import _compat
 from torch_tpu.lowering.context import Target
-
-# What a kernel is told when it asks which chip it is on: the device's kind, and its cores.
-_DEVICES = {"v5e": ("TPU v5 lite", 1), "v5p": ("TPU v5", 2), "v6e": ("TPU v6 lite", 1), "tpu7x": ("TPU7x", 1)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +24,9 @@ class Settings:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Off a TPU, a kernel is told that it is on a v6e."""
-        on_tpu = self.target.platform == "tpu"
-        device = _DEVICES.get((self.target.chip or "") if on_tpu else "v6e")
-        mesh = jax.sharding.AbstractMesh((), (), abstract_device=device and jax.sharding.AbstractDevice(*device, "tpu"))
+        chip = CHIPS.get((self.target.chip or "") if self.target.platform == "tpu" else "v6e")
+        device = jax.sharding.AbstractDevice(chip.device_kind, chip.cores_per_device, "tpu") if chip else None
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
         with (
             jax.enable_x64(self.x64),
             jax.default_matmul_precision(self.precision),
@@ -40,7 +39,7 @@ class Settings:
             return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments))
 
     def call(self, jaxpr: ClosedJaxpr, arguments: Sequence[Array]) -> list[Array]:
-        """As one primitive, because lowering a kernel traces more code, and that needs these settings too."""
+        """Runs the jaxpr as one primitive, so that these settings also hold while its kernels are lowered."""
         return _call.bind(*arguments, function=jaxpr_as_fun(jaxpr), results=_types(jaxpr), settings=self)
 
 
@@ -50,12 +49,11 @@ def _types(jaxpr: ClosedJaxpr) -> tuple[Any, ...]:
 
 def _interpreting(module: Any) -> Any:
     """Has every kernel lowered by Pallas's plain interpreter, which needs no calls back to Python."""
-    from jax._src.pallas import pallas_call
 
     def interpret(ctx: Any, *arguments: Any, **parameters: Any) -> Any:
-        return pallas_call._pallas_call_lowering(ctx, *arguments, **(parameters | {"interpret": True}))
+        return _compat.pallas_call_lowering(ctx, *arguments, **(parameters | {"interpret": True}))
 
-    rules = ((pallas_call.pallas_call_p, interpret),)
+    rules = ((_compat.pallas_call_p, interpret),)
     return module.replace(
         lowering_parameters=dataclasses.replace(module.lowering_parameters, override_lowering_rules=rules)
     )

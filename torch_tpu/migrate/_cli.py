@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from torch_tpu import _settings
+from _torch_tpu_chips import CHIPS
 from torch_tpu._version import __version__
 from torch_tpu.migrate._report import Misuse, Report
 from torch_tpu.migrate._script import Script
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--compare", action="store_true", help="find the first op whose result is not the CPU's")
     check.add_argument(
         "--chip",
-        choices=[*_settings.TOPOLOGIES, "none"],
+        choices=[*CHIPS, "none"],
         help="the chip whose compiler is asked (default: v6e, where there is libtpu and no chip)",
     )
     check.add_argument("--steps", type=_positive, metavar="N", help="stop after N optimizer steps")

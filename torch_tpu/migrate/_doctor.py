@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from _torch_tpu_autoload import find_chips
+from _torch_tpu_chips import find_chips
 from torch_tpu import _settings, _version
 from torch_tpu.migrate._report import Finding, Report
 

@@ -1,4 +1,4 @@
-"""`torch-tpu run`: has CUDA mean the tpu device. This is the only module that patches PyTorch.
+"""`torch-tpu run`: patches PyTorch so that CUDA means the tpu device.
 
 Arguments that name CUDA are changed whoever passes them. Questions about CUDA, such as `torch.cuda.is_available()`,
 get the device's answer only in the script's code: PyTorch itself must not take its CUDA paths.
@@ -21,10 +21,11 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from torch_tpu import device as tpu
+from torch_tpu._compat import RESTORE_LOCATION, RUN_BACKWARD, parse_to
 from torch_tpu.migrate import _cuda_names
 from torch_tpu.migrate._script import repeat_in_spawned_processes
 
-# These find the device by themselves, or would drive a GPU through its driver.
+# Packages that get true answers about CUDA: they find the tpu device by themselves, or would call a GPU's driver.
 _TOLD_THE_TRUTH = frozenset(
     {"torch", "torch_tpu", "triton"}
     | {"accelerate", "diffusers", "lightning", "lightning_fabric", "peft", "pytorch_lightning", "transformers"}
@@ -57,7 +58,7 @@ class _LegacyType(type):
 _legacy = {
     name: _LegacyType(name, (), {"dtype": getattr(torch, kind)}) for name, kind in _cuda_names.LEGACY_TYPES.items()
 }
-_DEVICE_BY_POSITION = (torch.device, torch.Tensor.to, torch._C._nn._parse_to)
+_DEVICE_BY_POSITION = (torch.device, torch.Tensor.to, parse_to)
 
 
 class _Arguments(TorchFunctionMode):
@@ -221,7 +222,7 @@ def _redirect_autocast() -> None:
 
 
 def _redirect_loading() -> None:
-    find = torch.serialization._get_restore_location
+    find = getattr(*RESTORE_LOCATION)
 
     def find_for_tpu(map_location: Any) -> Callable[[Any, str], Any]:
         if isinstance(map_location, dict):
@@ -232,7 +233,7 @@ def _redirect_loading() -> None:
     def move(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
         return storage.tpu(_to_tpu(device), non_blocking)
 
-    torch.serialization._get_restore_location = find_for_tpu
+    setattr(*RESTORE_LOCATION, find_for_tpu)
     torch.UntypedStorage.cuda = move  # type: ignore[assignment]
 
 
@@ -241,7 +242,7 @@ def _backend(backend: Any) -> Any:
 
 
 def _world_backend(backend: Any) -> Any:
-    """Gloo carries CUDA tensors too."""
+    """A script that asks for gloo may send it CUDA tensors, so the device needs a backend beside it."""
     return "cpu:gloo,tpu:tpu_dist" if backend == "gloo" else _backend(backend)
 
 
@@ -273,8 +274,8 @@ def redirect() -> None:
     values: dict[str, Any] = {name: _taking_cuda(getattr(torch, name)) for name in (*asked, "get_device_module")}
     _pretend(torch, values | {"Generator": _class_taking_cuda(torch.Generator)})
 
-    # A mode belongs to one thread, and is off inside a call that it handles, such as backward().
+    # A TorchFunctionMode holds in one thread only, and is off inside backward(). So those enter it again.
     _Arguments().__enter__()
-    for owner, name in ((threading.Thread, "_bootstrap_inner"), (torch.autograd, "_engine_run_backward")):
+    for owner, name in ((threading.Thread, "_bootstrap_inner"), RUN_BACKWARD):
         setattr(owner, name, _with_arguments_changed(getattr(owner, name)))
     repeat_in_spawned_processes(redirect)

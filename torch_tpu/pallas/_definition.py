@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from torch_tpu import _C
+from torch_tpu._compat import OPDEF_TO_LIB, destroy_library, pytree
 from torch_tpu.pallas._schema import Schema
 from torch_tpu.pallas._tracing import Traced
 from torch_tpu.runtime.call_plans import Call, CallPlan, tensors_in
@@ -22,10 +22,10 @@ _retired: list[torch.library.Library] = []  # Collecting one would have PyTorch 
 
 
 def _retire(name: str) -> None:
-    """A notebook defines an op again at each run of its cell."""
-    for libraries in (_in_place_libraries, torch._library.custom_ops.OPDEF_TO_LIB):
+    """Removes the op of this name, if there is one: a notebook defines it again at each run of its cell."""
+    for libraries in (_in_place_libraries, OPDEF_TO_LIB):
         if library := libraries.pop(name, None):
-            library._destroy()
+            destroy_library(library)
             _retired.append(library)
 
 
@@ -116,7 +116,7 @@ def _define_gradient(op: Any, name: str, function: Callable[..., Any], schema: S
 
 
 def _define_in_place(name: str, functional: Any, schema: Schema, text: str, donated: Sequence[int]) -> Any:
-    """A copy shares its source's buffer, and a buffer that no tensor holds any more is donated."""
+    """Copies each result over its argument. No tensor then holds the argument's old buffer, so XLA may reuse it."""
 
     def overwrite(*positional: Any, **keywords: Any) -> Any:
         values = schema.listed(positional, keywords)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from _torch_tpu_chips import CHIPS
 from torch_tpu.lowering import context
 from torch_tpu.lowering.ops.arguments import check_same_dtype
 from torch_tpu.lowering.ops.matmul import passes
@@ -20,7 +21,6 @@ PAGED_ATTENTION = define(
     "Tensor added, float scale, int? window=None, float? soft_cap=None) -> Tensor"
 )
 
-_DEVICE_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5p", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
 _MAX_KERNEL_TABLE = 1 << 17  # The kernel holds the page table in scalar memory. This many entries fill half of it.
 _MAX_KERNEL_PAGE = 512
 _FEW_TOKENS = 32
@@ -94,7 +94,7 @@ def kernel_arguments(query: Array, cache: Array, pages: Array, cached: Array, ad
 
 def _takes_kernel(query: Array, cache: Array, pages: Array) -> bool:
     return (
-        context.current().target.chip in _DEVICE_KINDS
+        context.current().target.chip in CHIPS
         and cache.ndim == 4
         and query.dtype in (jnp.bfloat16, jnp.float32)
         and cache.shape[1] <= _MAX_KERNEL_PAGE
@@ -107,7 +107,7 @@ def _kernel(*arguments: Array, precision: lax.Precision, **options: Any) -> Arra
 
     query, cache, _, pages = arguments[:4]
     # The kernel asks the mesh which chip it is on, and there may be none.
-    chip = jax.sharding.AbstractDevice(_DEVICE_KINDS[str(context.current().target.chip)], 1, "tpu")
+    chip = jax.sharding.AbstractDevice(CHIPS[str(context.current().target.chip)].device_kind, 1, "tpu")
     mesh = jax.sharding.AbstractMesh((1,), ("chip",), abstract_device=chip)
     keys = _MAX_KERNEL_PAGE * 128 // cache.shape[3]
     exact = passes(query, precision) is not lax.Precision.DEFAULT  # Mosaic has one pass or six.

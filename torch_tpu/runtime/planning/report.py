@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch_tpu.runtime.planning.chips import CHIPS, Slice
+from _torch_tpu_chips import CHIPS
+from torch_tpu.runtime.planning.chips import Slice
 from torch_tpu.runtime.planning.ledger import Launch, Ledger
 
 _SHOWN = 8
@@ -90,13 +91,14 @@ class Report:
 
     @property
     def step_seconds(self) -> float:
-        """The compiler's estimate for the last training step; without two steps, for one turn after the set-up."""
+        """The compiler's estimate for the last training step; without two steps, for one pass of the loop."""
         if step := self._training_step():
             return sum(launch.cost.seconds for launch in step)
+        # The set-up ends at the first matrix product. Each program with products runs a multiple of the loop's count.
         launches = self._ledger.launches
         first = next((i for i, launch in enumerate(launches) if launch.has_products), 0)
-        turns = math.gcd(*collections.Counter(launch.cost for launch in launches if launch.has_products).values())
-        return sum(launch.cost.seconds for launch in launches[first:]) / (turns or 1)
+        passes = math.gcd(*collections.Counter(launch.cost for launch in launches if launch.has_products).values())
+        return sum(launch.cost.seconds for launch in launches[first:]) / (passes or 1)
 
     @property
     def host_reads(self) -> int:
@@ -161,7 +163,7 @@ class Report:
         # Gradients are temporaries that shrink with the shards too, so this errs on the side of more chips.
         room = max(self.capacity_bytes - self.temporary_bytes, self.capacity_bytes // 2)
         needed = resident * self._slice.ranks / room
-        size = next((size for size in chip.slices if size // chip.cores_per_rank >= needed), None)
+        size = next((size for size in chip.slices if size // chip.cores_per_device >= needed), None)
         if size and resident > room:
             how = "FSDP2 (fully_shard)" if trains else "tensor parallelism or FSDP2 (fully_shard)"
             yield f'Shard the model with {how}, and plan for "{chip.name}-{size}".'

@@ -28,7 +28,7 @@ def serve(address: str, ranks: int, timeout: float) -> None:
         )
         print(port, listener.getsockname()[1], flush=True)
         lifelines: list[socket.socket] = []
-        # Its input is closed when the first rank exits, after which no rank that is missing can join.
+        # Stop waiting for ranks when standard input closes, which means that the first rank has exited.
         while len(lifelines) < ranks and listener in select.select([listener, sys.stdin], [], [], timeout)[0]:
             lifelines.append(listener.accept()[0])
     for lifeline in lifelines:

@@ -1,0 +1,69 @@
+"""Every private name of torch, JAX and jaxlib that the package uses: what to check when one of them has a new release.
+
+Importing this module loads neither JAX nor Dynamo. Most of JAX's names are in `jax.py`.
+"""
+
+import pkgutil
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import _C as torch_c
+from torch._C._profiler import _RecordFunctionFast as span
+from torch._decomp import decomposition_table
+from torch._library.custom_ops import OPDEF_TO_LIB
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims import rng_prims
+from torch._prims_common import (
+    compute_elementwise_output_logical_to_physical_perm,
+    is_non_overlapping_and_dense_or_false,
+    suggest_memory_format,
+)
+from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+current_autograd_node = torch._C._current_autograd_node
+disable_dynamo = torch._disable_dynamo
+DisableFuncTorch = torch._C._DisableFuncTorch
+dispatch_has_kernel = torch._C._dispatch_has_kernel
+get_privateuse1_backend_name = torch._C._get_privateuse1_backend_name
+get_sequence_nr = torch.autograd._get_sequence_nr
+InductorWrapper = torch._TorchCompileInductorWrapper
+parse_to = torch._C._nn._parse_to
+register_device_module = torch._register_device_module
+select_conv_backend = torch._C._select_conv_backend
+
+destroy_library = methodcaller("_destroy")
+op_name = attrgetter("_opname")
+op_schema = attrgetter("_schema")
+sequence_nr = methodcaller("_sequence_nr")  # Of an autograd node.
+storage_id = attrgetter("_cdata")
+
+COMPILED_CHILD = "_orig_mod"  # The name under which torch.compile's wrapper holds the module that it was given.
+DYNAMO, INDUCTOR_CODEGEN = "torch._dynamo", "torch._inductor.codegen.common"
+# Functions that `torch-tpu run` replaces, each as its owner and its name.
+RESTORE_LOCATION = torch.serialization, "_get_restore_location"
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+
+_SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel"
+# These take seconds to import, so each is imported when it is first asked for.
+_LAZY = {
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "backend_registry": "torch._dynamo.backends.registry",
+    "compiling_state_context": "torch._export.utils:_compiling_state_context",
+    "device_interface": "torch._dynamo.device_interface",
+    "must_recompute": "torch._functorch.partitioners:must_recompute",
+    "pallas_call_lowering": "jax._src.pallas.pallas_call:_pallas_call_lowering",
+    "pallas_call_p": "jax._src.pallas.pallas_call:pallas_call_p",
+    "register_backend_for_device": f"{INDUCTOR_CODEGEN}:register_backend_for_device",
+    "register_op_impl": "torch._subclasses.fake_impls:register_op_impl",
+    "splash_attention_bwd": f"{_SPLASH}:_splash_attention_bwd",
+    "splash_attention_forward": f"{_SPLASH}:_splash_attention_forward",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(_LAZY[name])

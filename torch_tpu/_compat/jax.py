@@ -1,0 +1,13 @@
+"""The private names of JAX and jaxlib. All of jaxlib counts as private."""
+
+from operator import methodcaller
+
+from jax._src import effects, xla_bridge  # Before jaxlib, since JAX quietens XLA's log before it loads that.
+from jax._src.interpreters import mlir
+from jax._src.lax.windowed_reductions import _select_and_scatter as select_and_scatter
+from jaxlib import __version__ as jaxlib_version
+from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
+
+compile_only_devices = methodcaller("_make_compile_only_devices")  # Of a topology.
+to_numpy_did_copy = methodcaller("_single_device_array_to_np_array_did_copy")  # Returns (array, whether it is a copy).
+LAPACK = "jaxlib.cpu._lapack"
