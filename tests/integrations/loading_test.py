@@ -69,11 +69,34 @@ def test_a_hook_outlasts_an_import_that_fails(library):
     assert calls == [True]
 
 
-def test_an_adapter_that_does_not_fit_is_a_warning(monkeypatch):
+def warnings_of_adapter(tmp_path, monkeypatch, release):
+    (folder := tmp_path / f"safetensors-{release}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: safetensors\nVersion: {release}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        _registration._apply("safetensors")
+    return [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+
+
+@pytest.mark.parametrize("release", ["0.8.0", "9.0"])
+def test_an_adapter_that_does_not_fit_is_one_warning(tmp_path, monkeypatch, release):
     monkeypatch.delitem(sys.modules, "torch_tpu.integrations._safetensors")
     monkeypatch.delattr(safetensors, "safe_open")
-    with pytest.warns(RuntimeWarning, match="adapter for safetensors 0.8 does not fit.*safe_open"):
-        _registration._apply("_safetensors", "safetensors 0.8")
+    (message,) = warnings_of_adapter(tmp_path, monkeypatch, release)
+    assert f"safetensors {release} is installed. The adapter does not fit" in message and "safe_open" in message
+
+
+@pytest.mark.parametrize(("release", "count"), [("0.8.3+local", 0), ("0.8.1.dev0", 0), ("0.1.0", 1), ("9.0", 1)])
+def test_only_a_release_outside_the_range_is_warned_of(tmp_path, monkeypatch, release, count):
+    messages = warnings_of_adapter(tmp_path, monkeypatch, release)
+    assert len(messages) == count and all(f"safetensors {release} is installed" in each for each in messages)
+
+
+@pytest.mark.parametrize("library", ["accelerate", "lightning", "safetensors", "transformers"])
+def test_the_release_that_is_tested_is_in_its_range(library):
+    with warnings.catch_warnings(action="error"):
+        _registration.check_release(library)
 
 
 @pytest.mark.manual

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import runpy
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ from torch import nn
 import _torch_tpu_chips
 from tests.support.counting import counting
 from tests.support.process import run_script
-from torch_tpu.integrations._serving import support
 from torch_tpu.integrations._serving.request import Chunk, Sampling, Scores
 from torch_tpu.integrations._serving.runner import Limits, Runner
 from torch_tpu.lowering.ops.token_sampling import SAMPLE
@@ -174,10 +174,13 @@ def test_draws_follow_the_filtered_distribution(temperature, top_k, top_p, min_p
     torch.testing.assert_close(counts / draws, weights / weights.sum(), atol=2 / math.sqrt(draws), rtol=0)
 
 
-def test_an_untested_engine_version_is_refused(monkeypatch):
-    monkeypatch.setattr(support.importlib.metadata, "version", lambda _: "0.33.0")
-    with pytest.raises(ImportError, match=r"supports vllm 0\.32\.0, but vllm 0\.33\.0 is installed"):
-        support.check_version("vllm")
+@pytest.mark.parametrize(("engine", "supported"), [("vllm", "0.32.0"), ("sglang", "0.5.21")])
+def test_an_untested_engine_version_is_a_warning(tmp_path, monkeypatch, engine, supported):
+    (folder := tmp_path / f"{engine}-0.33.0.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: {engine}\nVersion: 0.33.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.warns(RuntimeWarning, match=f"{engine}=={supported}, and {engine} 0.33.0 is installed"):
+        runpy.run_module(f"torch_tpu.integrations._{engine}.__init__")
 
 
 @pytest.mark.skipif(_torch_tpu_chips.find_chips(), reason="chips make the plugins active")

@@ -1,1 +1,1 @@
-"""Adapters for other libraries, a module each."""
+"""An adapter for each library: it uses the library's extension points, and wrapt where there are none."""

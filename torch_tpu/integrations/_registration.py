@@ -1,33 +1,52 @@
-"""Applies each adapter once its library has been imported, before or after this package. It imports no library."""
+"""The libraries that have an adapter, and the releases that each adapter is for. This module imports none of them."""
 
 import functools
-import importlib
+import importlib.metadata
 import warnings
+
+from packaging.specifiers import SpecifierSet
 
 from torch_tpu._import_hook import after_import
 
-# The library's module, the adapter, and the release that it was written for.
-_ADAPTERS = [
-    ("safetensors", "_safetensors", "safetensors 0.8"),
-    ("accelerate.state", "_accelerate", "Accelerate 1.16"),
-    ("transformers.trainer", "_trainer", "Transformers 5.27"),
-    ("lightning.pytorch", "lightning", "Lightning 2.6"),
-]
+RELEASES = {
+    "accelerate": ">=1.16,<1.17",
+    "lightning": ">=2.6,<2.7",
+    "safetensors": ">=0.8,<0.9",
+    "sglang": "==0.5.21",
+    "transformers": ">=5.27,<5.28",
+    "vllm": "==0.32.0",
+}
+# Each adapter, by the module whose import applies it. vLLM and SGLang load theirs through entry points.
+_ADAPTERS = {
+    "safetensors": "_safetensors",
+    "accelerate.state": "_accelerate",
+    "transformers.trainer": "_trainer",
+    "lightning.pytorch": "lightning",
+}
 
 
-def _apply(adapter: str, release: str) -> None:
-    try:
-        importlib.import_module(f"torch_tpu.integrations.{adapter}")
-    except (AttributeError, ImportError) as error:
-        # This runs inside the library's own import, which must not fail on our account.
+def check_release(library: str, error: Exception | None = None) -> None:
+    """Gives one warning if the installed release is outside its range, or if applying its adapter raised `error`."""
+    found = next((each.version for each in importlib.metadata.distributions(name=library)), None)
+    if error or (found and not SpecifierSet(RELEASES[library]).contains(found, prereleases=True)):
+        outcome = f"The adapter does not fit it ({error})" if error else "That release has not been tested"
         warnings.warn(
-            f"torch_tpu's adapter for {release} does not fit the release that is installed, so that library may not "
-            f"work on the tpu device: {error}",
+            f"torch_tpu's adapter is for {library}{RELEASES[library]}, and {library} {found} is installed. {outcome}, "
+            f"so it may not work on the tpu device. If it fails, run `pip install '{library}{RELEASES[library]}'`.",
             RuntimeWarning,
             stacklevel=1,
         )
 
 
+def _apply(module: str) -> None:
+    failure = None
+    try:
+        importlib.import_module(f"torch_tpu.integrations.{_ADAPTERS[module]}")
+    except (AttributeError, ImportError) as error:  # This runs inside the library's own import, which must go on.
+        failure = error
+    check_release(module.partition(".")[0], failure)
+
+
 def register() -> None:
-    for module, adapter, release in _ADAPTERS:
-        after_import(module, functools.partial(_apply, adapter, release))
+    for module in _ADAPTERS:
+        after_import(module, functools.partial(_apply, module))

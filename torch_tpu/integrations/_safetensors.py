@@ -9,60 +9,45 @@ from typing import Any
 
 import safetensors
 import torch
+import wrapt
 
 _original = safetensors.safe_open
-# These take the name when they are imported, which may have happened already.
+# Modules that import safe_open by name, and so may already hold the original.
 _IMPORTERS = ("safetensors", "safetensors.torch", "accelerate.utils.modeling", "accelerate.utils.offload")
 
 
-class _Moving:
+class _Moving(wrapt.BaseObjectProxy):
+    """An open file, or one tensor's slice in it. wrapt keeps attributes that start with `_self_` on the proxy."""
+
     def __init__(self, source: Any, device: torch.device) -> None:
-        self._source = source
-        self._device = device
+        super().__init__(source)
+        self._self_device = device
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
-
-
-class _Slice(_Moving):
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._source[index].to(self._device)
-
-
-class _File(_Moving):
-    def __enter__(self) -> "_File":
-        self._source.__enter__()
+    def __enter__(self) -> "_Moving":
+        self.__wrapped__.__enter__()
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._source.__exit__(*error)
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.__wrapped__[index].to(self._self_device)
 
     def get_tensor(self, name: str) -> torch.Tensor:
-        return self._source.get_tensor(name).to(self._device)
+        return self.__wrapped__.get_tensor(name).to(self._self_device)
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
-        return {name: self.get_tensor(name) for name in self._source.offset_keys()}
+        return {name: self.get_tensor(name) for name in self.__wrapped__.offset_keys()}
 
-    def get_slice(self, name: str) -> _Slice:
-        return _Slice(self._source.get_slice(name), self._device)
-
-
-class _Opener(type):
-    """safetensors' class cannot be subclassed, and programs use it as a type."""
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, (_original, _File))
-
-    def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
-        if str(device).partition(":")[0] == "tpu" and framework in ("pt", "torch", "pytorch"):
-            return _File(_original(filename, framework, "cpu", **options), torch.device(device))
-        return _original(filename, framework, device, **options)
+    def get_slice(self, name: str) -> "_Moving":
+        return _Moving(self.__wrapped__.get_slice(name), self._self_device)
 
 
-class safe_open(metaclass=_Opener):
-    __doc__ = _original.__doc__
+def _open(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+    if str(device).partition(":")[0] == "tpu" and framework in ("pt", "torch", "pytorch"):
+        return _Moving(_original(filename, framework, "cpu", **options), torch.device(device))
+    return _original(filename, framework, device, **options)
 
 
+# safe_open is a class, and wrapt's wrapper still serves as one in isinstance().
+_wrapper = wrapt.FunctionWrapper(_original, lambda _class, _instance, args, kwargs: _open(*args, **kwargs))
 for _module in map(sys.modules.get, _IMPORTERS):
     if getattr(_module, "safe_open", None) is _original:
-        vars(_module)["safe_open"] = safe_open
+        vars(_module)["safe_open"] = _wrapper

@@ -3,35 +3,32 @@
 Trainer names each device whose state it keeps. A callback cannot stand in: it is not told which checkpoint is resumed.
 """
 
-import functools
 from pathlib import Path
+from typing import Any
 
 import torch
+import wrapt
 from transformers.trainer import Trainer
 
 from torch_tpu import device
-
-_save_others, _load_others = Trainer._save_rng_state, Trainer._load_rng_state
 
 
 def _file(trainer: Trainer, checkpoint: str) -> Path:
     return Path(checkpoint, f"rng_state_tpu_{trainer.args.process_index}.pth")
 
 
-@functools.wraps(_save_others)
-def _save(self: Trainer, output_dir: str) -> None:
-    _save_others(self, output_dir)
-    if self.args.device.type == "tpu":
-        torch.save(device.get_rng_state(self.args.device), _file(self, output_dir))
+@wrapt.patch_function_wrapper(Trainer, "_save_rng_state")
+def _save(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
+    original(*args, **kwargs)
+    (folder,) = *args, *kwargs.values()
+    if trainer.args.device.type == "tpu":
+        torch.save(device.get_rng_state(trainer.args.device), _file(trainer, folder))
 
 
-@functools.wraps(_load_others)
-def _load(self: Trainer, checkpoint: str | None) -> None:
-    _load_others(self, checkpoint)
+@wrapt.patch_function_wrapper(Trainer, "_load_rng_state")
+def _load(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
+    original(*args, **kwargs)
+    (folder,) = *args, *kwargs.values()
     # A checkpoint from another device, or from fewer ranks, has no such file.
-    if checkpoint is not None and self.args.device.type == "tpu" and _file(self, checkpoint).is_file():
-        device.set_rng_state(torch.load(_file(self, checkpoint), weights_only=True), self.args.device)
-
-
-Trainer._save_rng_state = _save  # type: ignore[method-assign]
-Trainer._load_rng_state = _load  # type: ignore[method-assign]
+    if folder is not None and trainer.args.device.type == "tpu" and _file(trainer, folder).is_file():
+        device.set_rng_state(torch.load(_file(trainer, folder), weights_only=True), trainer.args.device)

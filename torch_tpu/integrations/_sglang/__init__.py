@@ -1,5 +1,5 @@
 """SGLang's platform plugin. The models and the scheduler are SGLang's, and our worker runs their steps."""
 
-from torch_tpu.integrations._serving.support import check_version
+from torch_tpu.integrations._registration import check_release
 
-check_version("sglang")
+check_release("sglang")
