@@ -32,7 +32,7 @@ def check(artifact: str, folder: Path, system_site_packages: bool) -> set[str]:
         return done.stdout
 
     source = artifact if "://" in artifact else os.path.abspath(artifact)
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", source, "absl-py", "tqdm")
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", source, "absl-py", "chardet")
     shutil.copytree(_EXAMPLES, folder / "examples")
     print(run(folder / "bin/torch-tpu", "doctor"), end="")
     print(run(python, "-m", "examples.mingpt.main", "--steps=10").splitlines()[-1])

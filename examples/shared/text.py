@@ -1,6 +1,5 @@
 """Text to train on: Python's language reference, or a file in any Unicode encoding, which may be gzipped."""
 
-import codecs
 import gzip
 import io
 import unicodedata
@@ -9,15 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import chardet
+
 from examples.shared.files import InputError, blaming
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-}
+# Older encodings are refused, since a wrong guess among them would garble the text without an error.
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 
 
 def language_reference() -> str:
@@ -27,8 +23,8 @@ def language_reference() -> str:
 def read_lines(path: Path) -> Iterator[str]:
     """Yields the file's lines as it reads them, with no byte order mark and with every line ending as a newline."""
     with blaming(path, EOFError, zlib.error), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-        encoding = _encoding_of(file.peek(4096))
-        lines = io.TextIOWrapper(file, encoding)
+        guess = chardet.detect(file.peek(4096), include_encodings=_UNICODE, no_match_encoding="utf-8")
+        lines = io.TextIOWrapper(file, guess["encoding"] or "utf-8")
         try:
             for line in lines:
                 if "\0" in line:
@@ -37,7 +33,8 @@ def read_lines(path: Path) -> Iterator[str]:
                 yield unicodedata.normalize("NFC", line.removeprefix("\ufeff"))
         except UnicodeDecodeError as error:
             where = f" at byte {file.tell() - len(error.object) + error.start}" if file.seekable() else ""
-            raise InputError(path, f"not {encoding} text: {error.reason}{where}. Save it as UTF-8") from error
+            cause = f"not {error.encoding.upper()} text: {error.reason}{where}. Save it as UTF-8"
+            raise InputError(path, cause) from error
 
 
 def read_text(path: Path, min_length: int) -> str:
@@ -47,14 +44,3 @@ def read_text(path: Path, min_length: int) -> str:
     if len(text) < min_length:
         raise InputError(path, f"too short: it has {len(text)} characters, and training needs {min_length}")
     return text
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # UTF-8 text has no zero bytes. In UTF-16, every space, digit and Latin letter has one, on the same side.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if abs(even - odd) > len(data) / 32:
-        return "UTF-16-LE" if odd > even else "UTF-16-BE"
-    return "UTF-8"

@@ -201,6 +201,14 @@ def test_encodings_and_line_endings_give_the_same_text(tmp_path, mark, encoding,
     assert read_text(path, min_length=len(TEXT)) == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["plain\n" * 50_000 + "café", "+-<>[]., " * 99, "a 😀 天地\n" * 5000], ids=len)
+def test_text_whose_start_is_misleading_or_ends_inside_a_character(tmp_path, text, encoding):
+    (path := tmp_path / "book.txt").write_text(text, encoding=encoding)
+
+    assert read_text(path, min_length=1) == text
+
+
 def test_a_letter_and_its_combining_accent_are_one_character(tmp_path):
     path = tmp_path / "book.txt"
     path.write_text("cafe\u0301", encoding="utf-8")
