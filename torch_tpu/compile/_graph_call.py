@@ -1,47 +1,44 @@
 """One of AOTAutograd's graphs as one node of the pending graph."""
 
 import contextlib
-import functools
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from torch_tpu import _C
-from torch_tpu.compile._rewrite import addresses_storage, must_run_in_python, rewrite
-from torch_tpu.compile._subgraph import Arguments, Plan, Subgraph
+from torch_tpu.compile._inspection import communicates, is_dense, is_whole, must_run_in_python, require_placeholders_fit
+from torch_tpu.compile._rewrite import rewrite
 from torch_tpu.runtime.call_plans import Call
 from torch_tpu.runtime.capture import NotCapturable, capture
 from torch_tpu.runtime.peers import order
+from torch_tpu.runtime.subgraph import Arguments, Subgraph, Traced
 
-_parse = functools.lru_cache(1024)(json.loads)
+_Geometry = tuple[Sequence[int], Sequence[int], int]  # Sizes, strides and an offset.
 
 
 def _storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return torch.ops.aten.is_non_overlapping_and_dense(tensor)
+def _geometry(tensor: torch.Tensor) -> _Geometry:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _communicates(module: fx.GraphModule) -> bool:
-    """Waiting alone does not count: a rank may wait in a graph that the others do not run."""
-    ops = (node.target for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
-    return any(op.namespace in ("_c10d_functional", "_dtensor") and op._opname != "wait_tensor" for op in ops)
+class _Recipe(NamedTuple):
+    base: int  # Among a node's operands and then its results.
+    view: _Geometry | None = None  # The offset counts from the base's.
 
-
-def _geometry(tensor: torch.Tensor) -> list[Any]:
-    return [list(tensor.shape), list(tensor.stride()), tensor.storage_offset()]
+    def follow(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        base, view = tensors[self.base], self.view
+        return base if view is None else base.as_strided(view[0], view[1], base.storage_offset() + view[2])
 
 
 class _Outputs:
     """A node's results have storages of their own, but a graph's outputs may be views of its inputs and each other.
 
-    So the node gives each storage once, and a recipe says how to make each output: a constant, or the index of a
-    tensor among the operands and then the results, with a geometry if it is a view of that tensor.
+    So the node gives each storage once, and each output is a constant or has a `_Recipe`.
     """
 
     def __init__(self, placeholders: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> None:
@@ -60,23 +57,15 @@ class _Outputs:
             raise NotCapturable("an output that is not on the device")
         index = self._indices.setdefault(_storage_id(output), len(self._bases))
         if index == len(self._bases):
-            whole = _is_dense(output) and output.nbytes == output.untyped_storage().nbytes()
-            self._bases.append(output if whole else _C.whole_storage(output))
+            self._bases.append(output if is_whole(output) else _C.whole_storage(output))
         base = self._bases[index]
         if output.is_conj() or output.is_neg() or output.dtype != base.dtype:
             raise NotCapturable("a view that as_strided cannot make")
         if _geometry(output) == _geometry(base):
-            return [index]
-        if index < len(self._operands) and not _is_dense(self._operands[index]):
+            return _Recipe(index)
+        if index < len(self._operands) and not is_dense(self._operands[index]):
             raise NotCapturable("a view of an input that is not dense")
-        return [index, *_geometry(output)]
-
-
-def _follow(recipe: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    if type(recipe) is not list:
-        return recipe
-    base = tensors[recipe[0]]
-    return base if len(recipe) == 1 else base.as_strided(recipe[1], recipe[2], base.storage_offset() + recipe[3])
+        return _Recipe(index, _geometry(output))
 
 
 class GraphCall(Subgraph):
@@ -90,9 +79,8 @@ class GraphCall(Subgraph):
         self.options = options
         self._is_training_forward = is_training_forward
         self._in_python = must_run_in_python(module)
-        self._communicates = order.is_started and _communicates(module)
-        self._addresses_storage = addresses_storage(module)
-        self._module, self._constants = rewrite(module)
+        self._communicates = order.is_started and communicates(module)
+        self._module, self._constants = rewrite(module, region)
         self._arguments: Arguments | None = None
 
     def __call__(self, values: list[Any]) -> Sequence[Any]:
@@ -110,19 +98,16 @@ class GraphCall(Subgraph):
             operands = operands or [torch.empty(0, device="tpu")]
             if self._communicates:
                 with order.turn(operands[0].device.index) as token:
-                    results, note = self.record(operands := [*operands, token], numbers)
+                    recorded = self.record(operands := [*operands, token], numbers)
             else:
-                results, note = self.record(operands, numbers)
-            if note:
-                tensors = operands + results
-                return [_follow(recipe, tensors) for recipe in _parse(note)]
+                recorded = self.record(operands, numbers)
+            if recorded:
+                tensors = operands + recorded[0]
+                return [recipe.follow(tensors) if type(recipe) is _Recipe else recipe for recipe in recorded[1]]
         return self._module(*arguments)
 
-    def plan(self, call: Call, numbers: Sequence[int]) -> Plan:
-        if self._addresses_storage and any(
-            tensor.nbytes != tensor.untyped_storage().nbytes() or not _is_dense(tensor) for tensor in call.tensors
-        ):
-            raise NotCapturable("as_strided, which may reach outside an input")
+    def trace(self, call: Call, numbers: Sequence[int]) -> Traced:
+        require_placeholders_fit(self._module, call.tensors)
         recipes: list[Any] = []
         results: list[torch.Tensor] = []
 
@@ -135,4 +120,12 @@ class GraphCall(Subgraph):
             return results
 
         body, written = capture(run, call.tensors, call.native.device)
-        return Plan(body, body.digest, results, body.draws, body.has_effect, recipes, written)
+        return Traced(body, body.digest, results, body.draws, body.has_effect, recipes, written)
+
+
+def region(module: fx.GraphModule) -> Callable[[list[Any]], Sequence[Any]]:
+    """What runs a nested_compile_region. Its collectives stay in the graph around it, which keeps them in order."""
+    if communicates(module):
+        module, _ = rewrite(module, region)
+        return lambda values: module(*values)
+    return GraphCall(module, {})

@@ -1,5 +1,6 @@
 """Introduces the device to Dynamo, once something has imported it. This imports no JAX."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -7,6 +8,12 @@ import torch
 from torch import fx
 from torch._dynamo import device_interface
 from torch._dynamo.backends import registry
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
+from torch._higher_order_ops.map import map_impl
+from torch._higher_order_ops.scan import scan_op
+from torch._higher_order_ops.while_loop import while_loop_op
 from torch._subclasses.fake_impls import register_op_impl
 from torch.utils import _pytree as pytree
 
@@ -85,6 +92,20 @@ def _fake_result(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     return mode.fake_tensor_converter.from_meta_and_device(mode, meta_result(op, args, kwargs), args[0].device)
 
 
+def _loop_eagerly(op: Any, *arguments: Any) -> Any:
+    from torch_tpu.compile._eager_loops import run
+
+    return run(op, *arguments)
+
+
+def _register_higher_order_ops() -> None:
+    for op in (scan_op, map_impl, associative_scan_op):
+        op.py_impl(torch._C.DispatchKey.PrivateUse1)(functools.partial(_loop_eagerly, op))
+    # Autocast applies to the ops of their bodies. PyTorch lets it pass only for the devices that it knows.
+    for op in (scan_op, map_impl, associative_scan_op, cond_op, while_loop_op, invoke_subgraph):
+        op.fallthrough(torch._C.DispatchKey.AutocastPrivateUse1)
+
+
 def register() -> None:
     _share(_Interface.Worker, "set_device", "current_device", "get_device_properties")
     _share(_Interface, "set_device", "current_device", "device_count", "is_available", "is_bf16_supported")
@@ -94,6 +115,7 @@ def register() -> None:
         device_interface.register_interface_for_device(name, _Interface)
 
     register_op_impl(_TRACED_BY_OUR_RULES.__contains__)(_fake_result)
+    _register_higher_order_ops()
     registry.register_backend(tpu, name="tpu")
     if registry.get_default_backend() == "inductor":
         registry.set_default_backend(by_device)

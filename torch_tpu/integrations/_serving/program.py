@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
 from torch_tpu import _C
-from torch_tpu.compile._subgraph import Plan, Subgraph
 from torch_tpu.runtime.call_plans import Call
 from torch_tpu.runtime.capture import NotCapturable, capture
 from torch_tpu.runtime.peers import order
+from torch_tpu.runtime.subgraph import Subgraph, Traced
 
 
 class Program(Subgraph):
@@ -31,14 +31,14 @@ class Program(Subgraph):
     def __call__(self, *arguments: Tensor) -> list[Tensor]:
         """Launches the program, and does not wait for it."""
         operands, device = [*self._weights.values(), *arguments], arguments[0].device.index
-        if self._communicates:
-            with order.turn(device) as token:
-                return self.record([*operands, token])[0]
-        results = self.record(operands)[0]
-        _C.flush(device)
-        return results
+        with order.turn(device) if self._communicates else contextlib.nullcontext() as token:
+            recorded = self.record(operands if token is None else [*operands, token])
+        assert recorded is not None  # `trace` raises otherwise.
+        if token is None:
+            _C.flush(device)
+        return recorded[0]
 
-    def plan(self, call: Call, numbers: Sequence[int]) -> Plan:
+    def trace(self, call: Call, numbers: Sequence[int]) -> Traced:
         results: list[Tensor] = []
 
         def run(placeholders: list[Tensor]) -> list[Tensor]:
@@ -55,4 +55,4 @@ class Program(Subgraph):
                 f"{type(self._model).__name__} cannot be served on tpu: its step is not one program, "
                 f"because of {obstacle}."
             ) from obstacle
-        return Plan(body, body.digest, results, body.draws, body.has_effect, (), written)
+        return Traced(body, body.digest, results, body.draws, body.has_effect, written=written)
