@@ -1,4 +1,4 @@
-"""The pointwise halves of LSTM and GRU cells. ATen does the products, and the loop over time."""
+"""The pointwise halves of LSTM and GRU cells."""
 
 from typing import Any
 
