@@ -53,7 +53,7 @@ def test_stable_diffusion_with_guidance_and_a_second_image_compiles_nothing(sche
     )
     prompts = {"prompt_embeds": torch.randn(1, 5, 8), "negative_prompt_embeds": torch.randn(1, 5, 8)}
     expected = draw(pipeline, num_inference_steps=5, **prompts)
-    assert_close(draw(pipeline.to("tpu"), num_inference_steps=5, **prompts), expected, atol=1e-3, rtol=0)
+    assert_close(draw(pipeline.to("tpu"), num_inference_steps=5, **prompts), expected)
     draw(pipeline, num_inference_steps=5, **prompts)
     with counting() as counts:
         draw(pipeline, num_inference_steps=5, **prompts)

@@ -15,5 +15,6 @@ def test_logits_of_a_padded_batch_match_the_cpu():
     expected = model(**batch).logits
     with counting() as counts:
         actual = model.to("tpu")(**batch.to("tpu")).logits
+    # Logits reach 100, and float32's rounding through all the layers leaves the two sides about 2e-4 apart.
     assert_close(actual, expected, atol=1e-3, rtol=0)
     assert counts["cpu_fallbacks"] == 0 and model.lm_head.weight is model.transformer.wte.weight

@@ -68,6 +68,7 @@ def test_whisper_gives_the_logits_of_the_cpu():
     batch = processor(audio=chord(), text="A chord fades.", sampling_rate=16000, return_tensors="pt")
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     expected = model(**batch).logits
+    # Logits reach 30, and even those near zero carry the rounding of sums of that size: about 1e-4.
     assert_close(model.to("tpu")(**batch.to("tpu")).logits, expected, atol=1e-3, rtol=0)
 
 

@@ -143,6 +143,7 @@ class TestServer:
         with torch.no_grad():
             wanted = load(MODEL)(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None]).flatten()
         reply = server.complete(prompts[-1], 4, logprobs=True)
+        # A log-probability has the absolute rounding error of the large logits behind it, however small it is itself.
         torch.testing.assert_close(torch.tensor(reply.prompt_logprobs + reply.logprobs), wanted, atol=1e-3, rtol=0)
 
     def test_a_grammar(self, server, prompts):
