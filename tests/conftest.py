@@ -24,6 +24,7 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--require-libtpu", action="store_true", help="fail, not skip, what needs a missing libtpu")
+    parser.addoption("--opinfo-seed", default="0", help="chooses the share of OpInfo that runs; CI gives the commit")
 
 
 def pytest_runtest_setup(item):

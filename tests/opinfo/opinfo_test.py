@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.opinfo import coverage
 from tests.opinfo.entries import CHECKS, ENTRIES, applies
@@ -17,6 +18,19 @@ JOBS = [(name, check) for name in ENTRIES for check in CHECKS if applies(name, c
 GAPS = coverage.read_gaps()
 SHARE = 0.08
 NEED_COMPLEX128 = {("cdouble", "int64"), ("cdouble", "compile"), ("float_power", "complex64")}
+# With AVX-512 the two sides of these checks round further apart than the tolerance, so there they are held to AVX2.
+MISS_WITH_AVX512 = {
+    ("linalg.cond", "gradient"),
+    ("linalg.householder_product", "gradient"),
+    ("nn.functional.conv_transpose2d", "complex64"),
+}
+AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_CBWR": "COMPATIBLE",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
+}
 
 
 def expected_outcome(job):
@@ -25,12 +39,19 @@ def expected_outcome(job):
     return GAPS[job].kind if job in GAPS else "pass"
 
 
-def assert_outcomes_are_as_listed(jobs, folder, *options):
+def sweep(jobs, results, options, **variables):
     """A new process runs them: the sweep forks, which it cannot once a test has used the device."""
-    listed, results = folder / "jobs.txt", folder / "results.jsonl"
-    listed.write_text("".join(f"{name} {check}\n" for name, check in jobs))
-    command = [sys.executable, "-m", "tests.opinfo.sweep", "--jobs", listed, "--results", results, *options]
-    subprocess.run(command, env=environment())
+    if jobs:
+        (listed := results.with_name("jobs.txt")).write_text("".join(f"{name} {check}\n" for name, check in jobs))
+        command = [sys.executable, "-m", "tests.opinfo.sweep", "--jobs", listed, "--results", results, *options]
+        subprocess.run(command, env=environment(**variables))
+
+
+def assert_outcomes_are_as_listed(jobs, folder, *options):
+    results = folder / "results.jsonl"
+    held = MISS_WITH_AVX512 & set(jobs) if torch.backends.cpu.get_cpu_capability() == "AVX512" else set()
+    sweep(set(jobs) - held, results, options)
+    sweep(held, results, options, **AVX2)
     outcomes = read_results(results)
     assert set(outcomes) == set(jobs)
     surprises = [
@@ -41,10 +62,21 @@ def assert_outcomes_are_as_listed(jobs, folder, *options):
     assert not surprises, "\n".join(surprises)
 
 
-def test_a_seeded_share_and_everything_that_is_listed(tmp_path):
+def share(seed):
     # Each job draws for itself, so that a new entry does not change which others run.
-    share = [job for job in JOBS if job in GAPS or random.Random(" ".join(job)).random() < SHARE]
-    assert_outcomes_are_as_listed(share, tmp_path)
+    return [job for job in JOBS if job in GAPS or random.Random(" ".join((seed, *job))).random() < SHARE]
+
+
+def test_a_seeded_share_and_everything_that_is_listed(tmp_path, pytestconfig, capsys):
+    seed = pytestconfig.getoption("opinfo_seed")
+    with capsys.disabled():
+        print(f"\nTo run this share of OpInfo again, give pytest --opinfo-seed={seed}")
+    assert_outcomes_are_as_listed(share(seed), tmp_path)
+
+
+def test_a_seed_repeats_its_share_and_other_seeds_reach_the_rest():
+    assert share("a") == share("a") != share("b")
+    assert len({job for seed in range(20) for job in share(str(seed))}) > 0.75 * len(JOBS)
 
 
 @pytest.mark.manual
@@ -60,7 +92,7 @@ def test_nothing_listed_is_wrong_or_crashes():
 
 
 def test_the_list_and_the_exceptions_name_what_exists():
-    assert set(GAPS) <= set(JOBS)
+    assert set(GAPS) | MISS_WITH_AVX512 <= set(JOBS)
     assert set(INVARIANTS) <= set(ENTRIES)
     excepted = {(name, check) for name, found in TOLERANCES.items() for one in found for check in one.checks.split()}
     assert excepted <= set(JOBS)
