@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from torch_tpu.device import _startup
+from torch_tpu.device import _flop_formulas, _startup
 from torch_tpu.runtime.peers import order
 from torch_tpu.runtime.planning.chips import Slice, find_slice
 from torch_tpu.runtime.planning.ledger import Ledger
 from torch_tpu.runtime.planning.report import Report
+
+_flop_formulas.register()
 
 
 @contextlib.contextmanager
@@ -38,6 +40,7 @@ def _leave_planned_group() -> None:
 
 @contextlib.contextmanager
 def _plan(target: Slice) -> Iterator[Report]:
+    from torch_tpu.runtime.planning.save_guard import guarding_checkpoints
     from torch_tpu.runtime.planning.session import planning
 
     if target.ranks > 1 and dist.is_initialized():
@@ -47,6 +50,7 @@ def _plan(target: Slice) -> Iterator[Report]:
         )
     ledger = Ledger()
     with planning(_startup.backend(), _startup.usable_devices(), target, ledger), contextlib.ExitStack() as undo:
+        undo.enter_context(guarding_checkpoints())
         undo.callback(_leave_planned_group)
         if target.ranks > 1:
             undo.enter_context(_as_first_rank(target))
@@ -56,6 +60,7 @@ def _plan(target: Slice) -> Iterator[Report]:
 def plan(chip: str) -> contextlib.AbstractContextManager[Report]:
     """Compiles a block's programs for a chip, such as "v6e", or for one rank of a slice, such as "v6e-8".
 
-    Nothing is run, and a host read gives zeros. The report says whether the block fits, and estimates its time.
+    Nothing is run, and a host read gives zeros, so no checkpoint is saved. The report says whether the block fits,
+    and estimates its time.
     """
     return _plan(find_slice(chip))
