@@ -5,6 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.counting import counting
 from tests.support.parity import assert_close
+from tests.support.process import run_script
 
 
 def draws():
@@ -71,3 +72,35 @@ def test_checkpointing_repeats_the_dropout_mask(eager_mode, reentrant):
     y.sum().backward()
     assert set(y.tolist()) == {0, 36}
     assert_close(x.grad, y * 2 / 3)
+
+
+@pytest.mark.parametrize("devices", [1, 2], ids=["devices appear on joining", "devices exist before"])
+def test_a_seed_from_before_joining_holds_on_a_spawned_rank(devices):
+    """The process acts as rank 1 does on joining. Each way to seed runs in a fork, since a process joins only once."""
+    script = """
+        import multiprocessing, types, torch, torch_tpu
+        from torch_tpu.distributed import _world
+
+        def work(seed, state):
+            seed()
+            _world._take_chip([types.SimpleNamespace(host="here")] * 2, 1)
+            assert torch.tpu.current_device() == 1
+            assert torch.tpu.get_rng_state().view(torch.int64).tolist() == state
+
+        def seed_then_choose():
+            torch.tpu.manual_seed(9)
+            torch.tpu.set_device(1)
+
+        for seed, state in [
+            (lambda: (torch.manual_seed(1), torch.manual_seed(5)), [5, 0]),
+            (lambda: (torch.manual_seed(1), torch.tpu.manual_seed(6)), [6, 0]),
+            (lambda: (torch.tpu.manual_seed(1), torch.tpu.manual_seed_all(7)), [7, 0]),
+            (lambda: torch.tpu.set_rng_state(torch.tensor([8, 12]).view(torch.uint8)), [8, 12]),
+            (seed_then_choose, [9, 0]),
+        ]:
+            worker = multiprocessing.get_context("fork").Process(target=work, args=(seed, state))
+            worker.start()
+            worker.join()
+            assert worker.exitcode == 0, state
+    """
+    run_script(script, TORCH_TPU_CPU_DEVICES=devices)

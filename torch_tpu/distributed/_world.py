@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torch_tpu import _C
-from torch_tpu.device import _startup
+from torch_tpu.device import _random, _startup
 from torch_tpu.distributed import _slice
 from torch_tpu.distributed._directory import Directory
 from torch_tpu.distributed._roster import Member, meet
@@ -27,6 +27,7 @@ def _take_chip(members: Sequence[Member], index: int) -> None:
         host = list(addresses).index(members[index].host)
         _slice.configure(list(addresses.values()), host, local_rank, len(neighbours))
     _startup.take_one_chip(local_rank, len(neighbours))
+    _random.move_seed_to_own_chip()
 
 
 class World:

@@ -3,11 +3,13 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 
+#include <array>
 #include <cstring>
 
 #include "torch_tpu/csrc/device/devices.h"
 #include "torch_tpu/csrc/graph/capture.h"
 #include "torch_tpu/csrc/graph/pending.h"
+#include "torch_tpu/csrc/graph/spin_lock.h"
 
 namespace torch_tpu {
 namespace {
@@ -63,16 +65,25 @@ at::Generator NewGenerator(c10::DeviceIndex device) {
 }
 
 const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
-  static const auto* defaults = [] {
-    auto* all = new std::vector<at::Generator>;
-    for (c10::DeviceIndex i = 0; i < kMaxDevices; ++i) {
-      all->push_back(at::make_generator<Generator>(i));
-      // The user may have called torch.manual_seed before the device was loaded.
-      all->back().set_current_seed(at::detail::getDefaultCPUGenerator().current_seed());
-    }
-    return all;
-  }();
-  return defaults->at(device < 0 ? CurrentDevice() : device);
+  static auto* const defaults = new std::array<at::Generator, kMaxDevices>;
+  static c10::DeviceIndex count = 0;
+  static c10::DeviceIndex last_current = 0;
+  static SpinLock mutex;
+  const std::lock_guard lock(mutex);
+  if (count == 0) {
+    (*defaults)[count++] = at::make_generator<Generator>(0);
+    // The user may have called torch.manual_seed before the device was loaded.
+    defaults->front().set_current_seed(at::detail::getDefaultCPUGenerator().current_seed());
+  }
+  // A spawned worker gains devices when it learns its rank. They go on from the generator that it has used so far.
+  for (; count < DeviceCount(); ++count) {
+    at::Generator& added = (*defaults)[count] = at::make_generator<Generator>(count);
+    added.set_current_seed((*defaults)[last_current].current_seed());
+    added.set_offset((*defaults)[last_current].get_offset());
+  }
+  last_current = std::min<c10::DeviceIndex>(CurrentDevice(), count - 1);
+  TORCH_CHECK(device < count, "tpu:", static_cast<int>(device), " does not exist, so it has no generator.");
+  return (*defaults)[device < 0 ? last_current : device];
 }
 
 std::pair<uint64_t, uint64_t> TakeDraws(const std::optional<at::Generator>& generator, c10::DeviceIndex device,
