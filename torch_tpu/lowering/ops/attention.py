@@ -93,6 +93,9 @@ def attention(
 
 
 def _backward_meta(grad: torch.Tensor, *arguments: Any, **_: Any) -> Any:
+    bias, wanted = arguments[3:5]
+    if bias is not None and wanted[3]:
+        raise NotImplementedError("Fused attention gives its mask no gradient. Call scaled_dot_product_attention.")
     return *(torch.empty_like(x, device="meta") for x in arguments[:3]), None
 
 
