@@ -5,11 +5,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from torch_tpu import _C
+from torch_tpu._C import ArgumentUse, SlotKind
 from torch_tpu.lowering.dtypes import to_jax
 from torch_tpu.lowering.ir import Signature, View
 from torch_tpu.lowering.registry import KERNELS, RULES, Rule
@@ -18,7 +20,6 @@ from torch_tpu.runtime import events
 from torch_tpu.runtime.capture import NotCapturable, capture, dense_view
 from torch_tpu.runtime.op_plans import (
     PLANNERS,
-    Use,
     argument_uses,
     as_kernel,
     call_with,
@@ -50,6 +51,14 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
+def _as_static(value: Any) -> Any:
+    if isinstance(value, torch.device | torch.Generator):
+        return None
+    if type(value) is int and value >= 2**63:  # JAX takes a Python integer for an int64.
+        return np.uint64(value)
+    return list(value) if type(value) is list else value
+
+
 class Call:
     """A call's arguments, with its tensors and run-time numbers set apart from what is static."""
 
@@ -58,25 +67,21 @@ class Call:
         self.op: OpOverload = find_op(call.name, call.overload)
         self.name = call.name
         self.arguments = call.arguments()
-        self.operands = tuple(View(*view) for view in call.operands())
+        self.operands = tuple(call.operands())
         for view in self.operands:
             to_jax(view.dtype)
 
         self.tensors: list[torch.Tensor] = []
         self.owners: list[int] = []  # The argument that each operand is in.
-        self.counts = {"operand": 0, "int": 0, "float": 0}
-        self.static: list[Any] = [
-            None if isinstance(value, torch.device | torch.Generator) else list(value) if type(value) is list else value
-            for value in self.arguments
-        ]
-        for code, argument, item in call.slots():
-            kind = list(self.counts)[code]
-            holder, index = (self.static, argument) if item < 0 else (self.static[argument], item)
-            if kind == "operand":
+        self.counts = dict.fromkeys(SlotKind, 0)
+        self.static = [_as_static(value) for value in self.arguments]
+        for slot in call.slots:
+            holder, index = (self.static, slot.argument) if slot.item < 0 else (self.static[slot.argument], slot.item)
+            if slot.kind is SlotKind.OPERAND:
                 self.tensors.append(holder[index])
-                self.owners.append(argument)
-            holder[index] = Slot(kind, self.counts[kind])
-            self.counts[kind] += 1
+                self.owners.append(slot.argument)
+            holder[index] = Slot(slot.kind.name.lower(), self.counts[slot.kind])
+            self.counts[slot.kind] += 1
 
     def apply(self, function: Callable[..., Any]) -> Any:
         return call_with(function, self.op, self.arguments)
@@ -118,7 +123,8 @@ def _common_dtype(call: Call, result: torch.dtype) -> torch.dtype:
     inputs = [value for value in call.arguments[:2] if isinstance(value, torch.Tensor | bool | int | float | complex)]
     if result is not torch.bool and not any(view.dtype.is_complex for view in call.operands):
         return result
-    return torch.promote_types(result, torch.result_type(inputs[0], inputs[-1]))
+    common = torch.result_type(inputs[0], inputs[-1])
+    return common if result is torch.bool else torch.promote_types(result, common)
 
 
 def _plan_rule(call: Call, rule: Rule) -> CallPlan:
@@ -139,9 +145,9 @@ def _plan_rule(call: Call, rule: Rule) -> CallPlan:
         [i for name in mutated for i, owner in enumerate(call.owners) if names[owner] == name],
         (call.native.overload, call.static, common, call.native.precision, rule.fingerprint),
         compute=RuleCall(rule, call.op._schema, call.static, call.operands, views, common, call.native.precision),
-        unread=frozenset(i for i, owner in enumerate(call.owners) if uses[owner] is Use.LAYOUT),
-        int_count=call.counts["int"],
-        float_count=call.counts["float"],
+        unread=frozenset(i for i, owner in enumerate(call.owners) if uses[owner] is ArgumentUse.LAYOUT),
+        int_count=call.counts[SlotKind.INT],
+        float_count=call.counts[SlotKind.FLOAT],
         draws=int(draws),
         has_effect=rule.has_effect,
     )
@@ -190,7 +196,9 @@ def plan_call(native: _C.Call) -> CallPlan:
     key = repr((call.op, call.static, [view[:3] for view in call.operands]))
     if function is None or key in _expanding.calls:
         return None
-    if rule and (call.counts["int"] or call.counts["float"] or Use.LAYOUT in argument_uses(call.op, rule)):
+    if rule and (
+        call.counts[SlotKind.INT] or call.counts[SlotKind.FLOAT] or ArgumentUse.LAYOUT in argument_uses(call.op, rule)
+    ):
         return as_kernel(function, call.op)  # The signature leaves out what the decomposition would take as constant.
     _expanding.calls.add(key)
     try:
@@ -199,8 +207,8 @@ def plan_call(native: _C.Call) -> CallPlan:
         _expanding.calls.discard(key)
 
 
-def plan_copy(destination: tuple[Any, ...], source: tuple[Any, ...]) -> Signature:
-    operands = View(*destination), View(*source)
+def plan_copy(destination: View, source: View) -> Signature:
+    operands = destination, source
     for view in operands:
         to_jax(view.dtype)
     return Signature("aten::copy_", operands, operands[:1], compute=None)

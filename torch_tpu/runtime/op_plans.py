@@ -1,35 +1,19 @@
 """Decides how the recording kernel serves each op: csrc/aten/frontend.h describes the answer."""
 
-import dataclasses
-import enum
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import torch
 import torch._decomp
 from torch._ops import OpOverload
 
 from torch_tpu import _C
-from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, WAITING, Rule
-
-
-class Kind(enum.IntEnum):
-    RECORD = 0
-    IN_PLACE = 1
-    OUT = 2
-    KERNEL = 3
-    FALLBACK = 4
-
-
-class Use(enum.IntEnum):
-    STATIC = 0
-    RUNTIME = 1
-    LAYOUT = 2
-
-
-_DEFAULT, _OUT_DEVICE = -1, -2
+from torch_tpu._C import ArgumentUse, OpKind, OpPlan
+from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, WAITING, Rule, Template
 
 # Ops that make their own signatures, each by a function from a call_plans.Call to its plan.
 PLANNERS: dict[OpOverload, Callable[[Any], Any]] = {}
@@ -51,21 +35,6 @@ _NO_ALIASING = {
 _NO_ALIASING_IN_PLACE = {"index_add", "index_copy", "index_put", "_index_put_impl", "index_reduce", "put", "scatter"}
 _NO_ALIASING_IN_PLACE |= {"scatter_add", "scatter_reduce"}
 _MAY_SELF_OVERLAP = {"fill", "zero"}
-
-
-@dataclasses.dataclass
-class OpPlan:
-    kind: Kind
-    kernel: Callable[[list[Any]], Any] | None = None
-    uses: Sequence[Use] = ()
-    specialized: Sequence[float] = ()
-    reads_precision: bool = False
-    functional: tuple[str, str] | None = None
-    sources: Sequence[int] = ()
-    dtype_argument: int = -1
-    exact_dtype: bool = False
-    no_aliasing: bool = False
-    may_self_overlap: bool = False
 
 
 def find_op(name: str, overload: str) -> OpOverload:
@@ -100,22 +69,32 @@ def find_kernel(op: OpOverload) -> Callable[[list[Any]], Any]:
     return run_and_wait if op in WAITING else kernel
 
 
-def argument_uses(op: OpOverload, rule: Rule) -> list[Use]:
-    """What the rule's annotations ask for. A table's functions have none, and take their numbers at run time."""
+def _mentions(annotation: Any, wanted: type) -> bool:
+    return annotation is wanted or any(_mentions(part, wanted) for part in typing.get_args(annotation))
+
+
+def _holds_integers(schema_type: Any) -> bool:
+    return isinstance(schema_type, torch.IntType) or any(map(_holds_integers, schema_type.containedTypes()))
+
+
+def _use(argument: torch.Argument, parameter: inspect.Parameter | None) -> ArgumentUse:
+    if parameter is None:
+        return ArgumentUse.STATIC
+    # A table's functions have no annotations, or JAX's own as text. They take their numbers at run time.
+    if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
+        return ArgumentUse.STATIC if _holds_integers(argument.type) else ArgumentUse.RUNTIME
+    if _mentions(parameter.annotation, jax.Array):
+        return ArgumentUse.RUNTIME
+    return ArgumentUse.LAYOUT if _mentions(parameter.annotation, Template) else ArgumentUse.STATIC
+
+
+def argument_uses(op: OpOverload, rule: Rule) -> list[ArgumentUse]:
+    """What the rule's annotations ask for. Its last positional parameter also stands for any arguments after it."""
     positional = [p for p in rule.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
-    uses = []
-    for i, argument in enumerate(op._schema.arguments):
-        parameter = (
-            rule.parameters.get(argument.name) if argument.kwarg_only else (positional[i:] or positional[-1:])[0]
-        )
-        if parameter is None:
-            annotation = ""
-        elif parameter.annotation is inspect.Parameter.empty:
-            annotation = "" if "int" in str(argument.type) else "Array"
-        else:
-            annotation = str(parameter.annotation)
-        uses.append(Use.RUNTIME if "Array" in annotation else Use.LAYOUT if "ShapeDtype" in annotation else Use.STATIC)
-    return uses
+    return [
+        _use(each, rule.parameters.get(each.name) if each.kwarg_only else positional[min(i, len(positional) - 1)])
+        for i, each in enumerate(op._schema.arguments)
+    ]
 
 
 def _sources(inputs: Sequence[torch.Argument], functional: OpOverload) -> list[int] | None:
@@ -125,7 +104,7 @@ def _sources(inputs: Sequence[torch.Argument], functional: OpOverload) -> list[i
     for i, argument in enumerate(functional._schema.arguments):
         source = keywords.get(argument.name) if argument.kwarg_only else i
         if source is None and argument.has_default_value():
-            sources.append(_OUT_DEVICE if argument.name == "device" else _DEFAULT)
+            sources.append(OpPlan.OUT_DEVICE if argument.name == "device" else OpPlan.DEFAULT)
         elif source is not None and source < len(inputs) and inputs[source].type == argument.type:
             sources.append(source)
         else:
@@ -149,14 +128,19 @@ def _plan_variant(op: OpOverload) -> OpPlan | None:
     namespace = getattr(torch.ops, op.namespace)
     packets = [getattr(namespace, base) for base in (name, f"{name}_functional") if hasattr(namespace, base)]
     for functional in (getattr(packet, overload) for packet in packets for overload in packet.overloads()):
-        returns = [str(value.type) for value in functional._schema.returns]
+        returns = [value.type for value in functional._schema.returns]
         sources = _sources(inputs, functional)
-        if sources is None or returns != ["Tensor"] * len(op._schema.returns) or not _is_served(functional):
+        if (
+            sources is None
+            or returns != [torch.TensorType.get()] * len(op._schema.returns)
+            or not _is_served(functional)
+        ):
             continue
-        plan = OpPlan(Kind.IN_PLACE if in_place else Kind.OUT, sources=sources)
-        plan.functional = functional._schema.name, functional._schema.overload_name
+        plan = OpPlan(OpKind.IN_PLACE if in_place else OpKind.OUT)
+        plan.set_functional(functional._schema.name, functional._schema.overload_name)
+        plan.sources = sources
         names = [argument.name for argument in functional._schema.arguments]
-        if "dtype" in names and (name in _COMPUTE_IN_OUT_DTYPE or sources[names.index("dtype")] == _DEFAULT):
+        if "dtype" in names and (name in _COMPUTE_IN_OUT_DTYPE or sources[names.index("dtype")] == OpPlan.DEFAULT):
             plan.dtype_argument = names.index("dtype")
         casts = torch.Tag.pointwise in functional.tags or name in _CAST_TO_OUT_DTYPE or name.startswith("linalg_")
         plan.exact_dtype = not (in_place or casts)
@@ -168,16 +152,18 @@ def _plan_variant(op: OpOverload) -> OpPlan | None:
 
 def plan_op(name: str, overload: str) -> OpPlan:
     op = find_op(name, overload)
+    recorded = OpPlan(OpKind.RECORD)
     if rule := RULES.get(op):
-        uses = argument_uses(op, rule)
-        return OpPlan(Kind.RECORD, uses=uses, specialized=rule.specialize, reads_precision=rule.takes("precision"))
-    static = OpPlan(Kind.RECORD, uses=[Use.STATIC] * len(op._schema.arguments), reads_precision=True)
+        recorded.uses, recorded.specialized = argument_uses(op, rule), rule.specialize
+        recorded.reads_precision = rule.takes("precision")
+        return recorded
+    recorded.uses, recorded.reads_precision = [ArgumentUse.STATIC] * len(op._schema.arguments), True
     if op in PLANNERS:
-        return static
+        return recorded
     if op in KERNELS:
-        return OpPlan(Kind.KERNEL, kernel=find_kernel(op))
+        return OpPlan(OpKind.KERNEL, kernel=find_kernel(op))
     if op not in DECOMPOSITIONS and (variant := _plan_variant(op)):
         return variant
     if find_decomposition(op) and not any(argument.is_out for argument in op._schema.arguments):
-        return static
-    return OpPlan(Kind.FALLBACK)
+        return recorded
+    return OpPlan(OpKind.FALLBACK)

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
+#include "torch_tpu/csrc/aten/overflow.h"
 #include "torch_tpu/csrc/device/devices.h"
 #include "torch_tpu/csrc/device/plain_dispatch.h"
 #include "torch_tpu/csrc/device/storage.h"
@@ -16,28 +16,6 @@ namespace {
 enum Tag : uint8_t { kNone, kTensor, kList, kString, kBool, kInt, kFloat, kComplex, kRuntimeInt, kRuntimeFloat };
 
 bool IsWrappedNumber(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
-
-// Which of the limits that argument checks test a number lies between. The range is part of a signature but not of a
-// graph's hash, so a number that crosses a limit is checked again without compiling anything.
-uint64_t Range(double number) {
-  static constexpr double kLimits[] = {0,
-                                       1,
-                                       127,
-                                       128,
-                                       255,
-                                       32767,
-                                       32768,
-                                       65504,
-                                       2147483647,
-                                       2147483648.0,
-                                       3.4028234663852886e38,
-                                       1.7976931348623157e308};
-  if (std::isnan(number)) return ~uint64_t{0};
-  const double size = std::abs(number);
-  const double* limit = std::lower_bound(std::begin(kLimits), std::end(kLimits), size);
-  const bool on_limit = limit != std::end(kLimits) && *limit == size;
-  return (limit - kLimits) << 2 | on_limit << 1 | (number < 0);
-}
 
 }  // namespace
 
@@ -98,7 +76,7 @@ Arguments::Arguments(const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments, C
 void Arguments::Add(const c10::IValue& value, int argument, int item) {
   if (value.isTensor()) {
     AddTensor(value.toTensor(), argument, item);
-  } else if (value.isScalar()) {
+  } else if (value.isScalar() || value.isUnsigned()) {
     AddNumber(value.toScalar(), argument, item);
   } else if (value.isList()) {
     const auto items = value.toListRef();

@@ -1,6 +1,7 @@
 #include "torch_tpu/csrc/aten/kernel.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/TracerMode.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/native/Resize.h>
 #include <torch/library.h>
@@ -133,6 +134,12 @@ bool ServeVariant(const c10::OperatorHandle& op, const c10::OperatorHandle& func
 
 void Kernel(const c10::OperatorHandle& op, Stack* stack) {
   GetRuntime();
+  // torch.jit.trace pauses inside each op that it records. It leaves out a few, such as convolution, and records what
+  // their composite kernels call.
+  if (at::tracer::impl::is_dispatch_enabled() &&
+      op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd)) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+  }
   const auto plan = PlanOf(op);
   const c10::DeviceIndex device = DeviceOfCall(torch::jit::last(*stack, op.schema().arguments().size()));
   const auto& functional = plan->functional;

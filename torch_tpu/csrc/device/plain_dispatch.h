@@ -3,13 +3,20 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <memory>
+
+namespace torch::jit::tracer {
+struct TracingState;
+}
+
 namespace torch_tpu {
 
-// Sends the backend's own ATen calls straight to kernels: past autograd, autocast, torch.func and the user's modes.
+// Sends the backend's own ATen calls straight to kernels: past autograd, autocast, torch.func, torch.jit.trace and the
+// user's modes.
 class PlainDispatch {
  public:
-  PlainDispatch() { at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED); }
-  ~PlainDispatch() { at::impl::PythonTorchFunctionTLS::set_disabled_state(torch_function_); }
+  PlainDispatch();
+  ~PlainDispatch();
   PlainDispatch(const PlainDispatch&) = delete;
   PlainDispatch& operator=(const PlainDispatch&) = delete;
 
@@ -17,6 +24,7 @@ class PlainDispatch {
   c10::impl::ForceDispatchKeyGuard keys_{
       c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
   at::impl::TorchFunctionDisabledState torch_function_ = at::impl::PythonTorchFunctionTLS::get_disabled_state();
+  std::shared_ptr<torch::jit::tracer::TracingState> trace_;
 };
 
 }  // namespace torch_tpu

@@ -1,9 +1,13 @@
 // The frontend, which is Python, as the recording kernel sees it.
 #include "torch_tpu/csrc/aten/frontend.h"
 
+#include <ATen/core/dispatch/ObservedOperators.h>
+#include <ATen/record_function.h>
+#include <pybind11/native_enum.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "torch_tpu/csrc/aten/inference.h"
+#include "torch_tpu/csrc/aten/overflow.h"
 #include "torch_tpu/csrc/aten/tensors.h"
 #include "torch_tpu/csrc/device/plain_dispatch.h"
 #include "torch_tpu/csrc/python/bridge.h"
@@ -12,6 +16,14 @@ namespace torch_tpu {
 namespace {
 
 using Return = CallPlan::Return;
+
+// Keeps the ops that the frontend calls out of the profiler's list.
+struct Unprofiled {
+  Unprofiled() {
+    if (at::hasCallbacks()) guard.emplace();
+  }
+  std::optional<at::DisableRecordFunctionGuard> guard;
+};
 
 py::list ToPython(c10::ArrayRef<c10::IValue> values) {
   py::list objects;
@@ -31,6 +43,10 @@ py::list ToArguments(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> v
     if (type->kind() == c10::TypeKind::LayoutType) objects[i] = py::module_::import("torch").attr("strided");
   }
   return objects;
+}
+
+py::object ToView(const View& view) {
+  return py::module_::import("torch_tpu.lowering.ir").attr("View")(*torch_tpu::ToPython(view));
 }
 
 c10::IValue ToReturn(const py::handle& object, const c10::Argument& schema) {
@@ -76,31 +92,15 @@ CallPlan FromSignature(const py::object& signature) {
 class PythonFrontend final : public Frontend {
  public:
   OpPlan PlanOp(const c10::OperatorHandle& op) override {
-    const Callback callback;
-    const py::object answer = callback.backend().attr("plan_op")(op.schema().name(), op.schema().overload_name());
-    OpPlan plan;
-    plan.kind = static_cast<OpPlan::Kind>(answer.attr("kind").cast<int>());
-    plan.kernel = ToHandle(answer.attr("kernel"));
-    for (const int use : answer.attr("uses").cast<std::vector<int>>())
-      plan.uses.push_back(static_cast<OpPlan::Use>(use));
-    plan.specialized = answer.attr("specialized").cast<std::vector<double>>();
-    plan.reads_precision = answer.attr("reads_precision").cast<bool>();
-    if (!answer.attr("functional").is_none()) {
-      const auto [name, overload] = answer.attr("functional").cast<std::pair<std::string, std::string>>();
-      plan.functional = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
-    }
-    plan.sources = answer.attr("sources").cast<std::vector<int>>();
-    plan.dtype_argument = answer.attr("dtype_argument").cast<int>();
-    plan.exact_dtype = answer.attr("exact_dtype").cast<bool>();
-    plan.no_aliasing = answer.attr("no_aliasing").cast<bool>();
-    plan.may_self_overlap = answer.attr("may_self_overlap").cast<bool>();
-    return plan;
+    return Callback().backend().attr("plan_op")(op.schema().name(), op.schema().overload_name()).cast<OpPlan>();
   }
 
   CallPlan PlanCall(const Call& call) override {
     const Callback callback;
     const PlainDispatch plain;
+    const Unprofiled unprofiled;
     const py::object answer = callback.backend().attr("plan_call")(py::cast(&call, py::return_value_policy::reference));
+    if (!answer.is_none()) CheckNumbersFit(call);
     if (answer.is_none() || PyCallable_Check(answer.ptr()) != 0) {
       CallPlan plan;
       plan.kind = answer.is_none() ? OpPlan::Kind::kFallback : OpPlan::Kind::kKernel;
@@ -118,13 +118,13 @@ class PythonFrontend final : public Frontend {
 
   CallPlan PlanCopy(const View& destination, const View& source) override {
     const Callback callback;
-    return FromSignature(
-        callback.backend().attr("plan_copy")(torch_tpu::ToPython(destination), torch_tpu::ToPython(source)));
+    return FromSignature(callback.backend().attr("plan_copy")(ToView(destination), ToView(source)));
   }
 
   void RunKernel(const Handle& kernel, const c10::OperatorHandle& op, Stack& stack) override {
     const Callback callback;
     const PlainDispatch plain;
+    const Unprofiled unprofiled;
     const auto& returns = op.schema().returns();
     const size_t count = op.schema().arguments().size();
     const py::object result = FromHandle(kernel)(ToArguments(op, torch::jit::last(stack, count)));
@@ -139,33 +139,69 @@ class PythonFrontend final : public Frontend {
   }
 };
 
-py::list Slots(const Call& call) {
-  py::list slots;
-  for (const Slot& slot : call.slots)
-    slots.append(py::make_tuple(static_cast<int>(slot.kind), slot.argument, slot.item));
-  return slots;
-}
-
 py::list Operands(const Call& call) {
   py::list operands;
-  for (const View& view : call.operands) operands.append(torch_tpu::ToPython(view));
+  for (const View& view : call.operands) operands.append(ToView(view));
   return operands;
+}
+
+void BindOpPlan(py::module_& module) {
+  py::native_enum<OpPlan::Kind>(module, "OpKind", "enum.Enum")
+      .value("RECORD", OpPlan::Kind::kRecord)
+      .value("IN_PLACE", OpPlan::Kind::kInPlace)
+      .value("OUT", OpPlan::Kind::kOut)
+      .value("KERNEL", OpPlan::Kind::kKernel)
+      .value("FALLBACK", OpPlan::Kind::kFallback)
+      .finalize();
+  py::native_enum<OpPlan::Use>(module, "ArgumentUse", "enum.Enum")
+      .value("STATIC", OpPlan::Use::kStatic)
+      .value("RUNTIME", OpPlan::Use::kRuntime)
+      .value("LAYOUT", OpPlan::Use::kLayout)
+      .finalize();
+  py::class_<OpPlan>(module, "OpPlan")
+      .def(py::init([](OpPlan::Kind kind, py::object kernel) { return OpPlan{kind, ToHandle(std::move(kernel))}; }),
+           py::arg("kind"), py::arg("kernel") = py::none())
+      .def_readonly_static("DEFAULT", &OpPlan::kDefault)
+      .def_readonly_static("OUT_DEVICE", &OpPlan::kOutDevice)
+      .def_readwrite("uses", &OpPlan::uses)
+      .def_readwrite("specialized", &OpPlan::specialized)
+      .def_readwrite("reads_precision", &OpPlan::reads_precision)
+      .def_readwrite("sources", &OpPlan::sources)
+      .def_readwrite("dtype_argument", &OpPlan::dtype_argument)
+      .def_readwrite("exact_dtype", &OpPlan::exact_dtype)
+      .def_readwrite("no_aliasing", &OpPlan::no_aliasing)
+      .def_readwrite("may_self_overlap", &OpPlan::may_self_overlap)
+      .def("set_functional", [](OpPlan& plan, const char* name, const char* overload) {
+        plan.functional = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+      });
 }
 
 }  // namespace
 
 void BindFrontend(py::module_& module) {
   SetFrontend(new PythonFrontend);
+  // A compiled graph is recorded by this op, inside a region that the profiler already names.
+  c10::ObservedOperators::getUnobservedOperatorList().insert("torch_tpu::call");
   module.def("dense_strides", [](const at::Tensor& tensor) { return ToTuple(DenseStrides(tensor)); });
 
+  BindOpPlan(module);
+  py::native_enum<Slot::Kind>(module, "SlotKind", "enum.Enum")
+      .value("OPERAND", Slot::Kind::kOperand)
+      .value("INT", Slot::Kind::kInt)
+      .value("FLOAT", Slot::Kind::kFloat)
+      .finalize();
+  py::class_<Slot>(module, "Slot")
+      .def_readonly("kind", &Slot::kind)
+      .def_readonly("argument", &Slot::argument)
+      .def_readonly("item", &Slot::item);
   py::class_<Call>(module, "Call")
       .def_readonly("device", &Call::device)
+      .def_readonly("slots", &Call::slots)
       .def_readonly("precision", &Call::precision)
       .def_property_readonly("name", [](const Call& call) { return call.op.schema().name(); })
       .def_property_readonly("overload", [](const Call& call) { return call.op.schema().overload_name(); })
       .def_property_readonly("structured", [](const Call& call) { return IsStructured(call.op); })
       .def("arguments", [](const Call& call) { return ToArguments(call.op, call.arguments); })
-      .def("slots", Slots)
       .def("operands", Operands)
       .def("infer_structured", [](const Call& call) { return ToPython(InferStructured(call)); })
       .def("infer_on_meta", [](const Call& call) { return ToPython(InferOn(c10::kMeta, call)); })
