@@ -8,13 +8,9 @@ from torch_tpu._import_hook import after_import
 def _add_formulas() -> None:
     from torch.utils import flop_counter
 
-    aten = torch.ops.aten
-    for op, formula in {
-        aten._scaled_dot_product_fused_attention_overrideable: flop_counter.sdpa_flop,
-        aten._scaled_dot_product_fused_attention_overrideable_backward: flop_counter.sdpa_backward_flop,
-    }.items():
-        if op not in flop_counter.flop_registry:
-            flop_counter.register_flop_formula(op, get_raw=True)(formula)
+    aten, formulas = torch.ops.aten, flop_counter.flop_registry
+    formulas.setdefault(aten._scaled_dot_product_fused_attention_overrideable, flop_counter.sdpa_flop)
+    formulas.setdefault(aten._scaled_dot_product_fused_attention_overrideable_backward, flop_counter.sdpa_backward_flop)
 
 
 def register() -> None:

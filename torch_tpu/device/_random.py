@@ -3,6 +3,7 @@
 import torch
 
 from torch_tpu import _C
+from torch_tpu._compat import DisableFuncTorch
 from torch_tpu.device import _startup
 from torch_tpu.device._devices import Device, index_of
 
@@ -69,7 +70,7 @@ def get_rng_state(device: Device = "tpu") -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: Device = "tpu") -> None:
     """Restores a state from `get_rng_state`, even one that `torch.load` has mapped to the device."""
-    with torch._C._DisableFuncTorch():
+    with DisableFuncTorch():
         _generator_to_set(device).set_state(new_state.cpu().contiguous())
 
 

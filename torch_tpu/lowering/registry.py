@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import jax
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from torch_tpu._compat import OpOverload, OpOverloadPacket, dispatch_has_kernel, op_schema
 
 aten: Any = torch.ops.aten
 Op = OpOverload | OpOverloadPacket
@@ -83,9 +84,9 @@ def _overloads(ops: Sequence[Op]) -> Iterator[OpOverload]:
             continue
         for overload in (getattr(op, name) for name in op.overloads()):
             if (
-                torch._C._dispatch_has_kernel(overload.name())
-                and not overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-                and not any(argument.is_out for argument in overload._schema.arguments)
+                dispatch_has_kernel(overload.name())
+                and not overload.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+                and not any(argument.is_out for argument in op_schema(overload).arguments)
             ):
                 yield overload
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from torch_tpu import _C
 from torch_tpu._C import ArgumentUse, SlotKind
+from torch_tpu._compat import OpOverload, op_schema, pytree
 from torch_tpu.lowering.dtypes import to_jax
 from torch_tpu.lowering.ir import Signature, View
 from torch_tpu.lowering.registry import KERNELS, RULES, Rule
@@ -88,11 +87,11 @@ class Call:
 
     def listed(self, returned: Any) -> list[Any]:
         """What a Python function returned, as one value for each of the schema's returns."""
-        return [returned] if len(self.op._schema.returns) == 1 else list(returned or ())
+        return [returned] if len(op_schema(self.op).returns) == 1 else list(returned or ())
 
     def fresh(self, returns: Sequence[Any]) -> list[Any]:
         """The returns, with None for those that are arguments."""
-        return [None if r.alias_info else value for r, value in zip(self.op._schema.returns, returns, strict=True)]
+        return [None if r.alias_info else value for r, value in zip(op_schema(self.op).returns, returns, strict=True)]
 
     def infer(self) -> list[Any]:
         if self.native.structured:
@@ -136,7 +135,7 @@ def _plan_rule(call: Call, rule: Rule) -> CallPlan:
         for value in call.fresh(returns)
     ]
     common = _common_dtype(call, returns[0].dtype) if rule.promote else None
-    names = [argument.name for argument in call.op._schema.arguments]
+    names = [argument.name for argument in op_schema(call.op).arguments]
     uses = argument_uses(call.op, rule)
     draws = rule.takes("rng") and (rule.random_when is None or call.apply(rule.random_when))
     mutated = rule.mutates if rule.mutates_when is None or call.apply(rule.mutates_when) else ()
@@ -144,7 +143,7 @@ def _plan_rule(call: Call, rule: Rule) -> CallPlan:
         returns,
         [i for name in mutated for i, owner in enumerate(call.owners) if names[owner] == name],
         (call.native.overload, call.static, common, call.native.precision, rule.fingerprint),
-        compute=RuleCall(rule, call.op._schema, call.static, call.operands, views, common, call.native.precision),
+        compute=RuleCall(rule, op_schema(call.op), call.static, call.operands, views, common, call.native.precision),
         unread=frozenset(i for i, owner in enumerate(call.owners) if uses[owner] is ArgumentUse.LAYOUT),
         int_count=call.counts[SlotKind.INT],
         float_count=call.counts[SlotKind.FLOAT],

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 import torch
-import torch._decomp
-from torch._ops import OpOverload
 
 from torch_tpu import _C
 from torch_tpu._C import ArgumentUse, OpKind, OpPlan
+from torch_tpu._compat import OpOverload, decomposition_table, op_name, op_schema
 from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, WAITING, Rule, Template
 
 # Ops that make their own signatures, each by a function from a call_plans.Call to its plan.
@@ -43,12 +42,12 @@ def find_op(name: str, overload: str) -> OpOverload:
 
 
 def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    return DECOMPOSITIONS.get(op) or torch._decomp.decomposition_table.get(op)
+    return DECOMPOSITIONS.get(op) or decomposition_table.get(op)
 
 
 def call_with(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any]) -> Any:
     """Calls `function` with one value for each of the op's arguments, by position or keyword as its schema says."""
-    schema = op._schema.arguments
+    schema = op_schema(op).arguments
     keywords = {a.name: value for a, value in zip(schema, arguments, strict=True) if a.kwarg_only}
     return function(*arguments[: len(schema) - len(keywords)], **keywords)
 
@@ -93,7 +92,7 @@ def argument_uses(op: OpOverload, rule: Rule) -> list[ArgumentUse]:
     positional = [p for p in rule.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
     return [
         _use(each, rule.parameters.get(each.name) if each.kwarg_only else positional[min(i, len(positional) - 1)])
-        for i, each in enumerate(op._schema.arguments)
+        for i, each in enumerate(op_schema(op).arguments)
     ]
 
 
@@ -101,7 +100,7 @@ def _sources(inputs: Sequence[torch.Argument], functional: OpOverload) -> list[i
     """Where each of the functional op's arguments is among a variant's inputs, or None if they do not match."""
     keywords = {argument.name: i for i, argument in enumerate(inputs) if argument.kwarg_only}
     sources = []
-    for i, argument in enumerate(functional._schema.arguments):
+    for i, argument in enumerate(op_schema(functional).arguments):
         source = keywords.get(argument.name) if argument.kwarg_only else i
         if source is None and argument.has_default_value():
             sources.append(OpPlan.OUT_DEVICE if argument.name == "device" else OpPlan.DEFAULT)
@@ -118,28 +117,28 @@ def _is_served(op: OpOverload) -> bool:
 
 def _plan_variant(op: OpOverload) -> OpPlan | None:
     """Derives an in-place or out= op from the functional op with the same inputs."""
-    arguments, name = op._schema.arguments, op._opname
+    arguments, name = op_schema(op).arguments, op_name(op)
     inputs = [argument for argument in arguments if not argument.is_out]
     in_place = len(inputs) == len(arguments)
     if in_place:
-        if not op._schema.is_mutable or not name.endswith("_") or len(op._schema.returns) != 1:
+        if not op_schema(op).is_mutable or not name.endswith("_") or len(op_schema(op).returns) != 1:
             return None
         name = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
     namespace = getattr(torch.ops, op.namespace)
     packets = [getattr(namespace, base) for base in (name, f"{name}_functional") if hasattr(namespace, base)]
     for functional in (getattr(packet, overload) for packet in packets for overload in packet.overloads()):
-        returns = [value.type for value in functional._schema.returns]
+        returns = [value.type for value in op_schema(functional).returns]
         sources = _sources(inputs, functional)
         if (
             sources is None
-            or returns != [torch.TensorType.get()] * len(op._schema.returns)
+            or returns != [torch.TensorType.get()] * len(op_schema(op).returns)
             or not _is_served(functional)
         ):
             continue
         plan = OpPlan(OpKind.IN_PLACE if in_place else OpKind.OUT)
-        plan.set_functional(functional._schema.name, functional._schema.overload_name)
+        plan.set_functional(op_schema(functional).name, op_schema(functional).overload_name)
         plan.sources = sources
-        names = [argument.name for argument in functional._schema.arguments]
+        names = [argument.name for argument in op_schema(functional).arguments]
         if "dtype" in names and (name in _COMPUTE_IN_OUT_DTYPE or sources[names.index("dtype")] == OpPlan.DEFAULT):
             plan.dtype_argument = names.index("dtype")
         casts = torch.Tag.pointwise in functional.tags or name in _CAST_TO_OUT_DTYPE or name.startswith("linalg_")
@@ -157,13 +156,13 @@ def plan_op(name: str, overload: str) -> OpPlan:
         recorded.uses, recorded.specialized = argument_uses(op, rule), rule.specialize
         recorded.reads_precision = rule.takes("precision")
         return recorded
-    recorded.uses, recorded.reads_precision = [ArgumentUse.STATIC] * len(op._schema.arguments), True
+    recorded.uses, recorded.reads_precision = [ArgumentUse.STATIC] * len(op_schema(op).arguments), True
     if op in PLANNERS:
         return recorded
     if op in KERNELS:
         return OpPlan(OpKind.KERNEL, kernel=find_kernel(op))
     if op not in DECOMPOSITIONS and (variant := _plan_variant(op)):
         return variant
-    if find_decomposition(op) and not any(argument.is_out for argument in op._schema.arguments):
+    if find_decomposition(op) and not any(argument.is_out for argument in op_schema(op).arguments):
         return recorded
     return OpPlan(OpKind.FALLBACK)

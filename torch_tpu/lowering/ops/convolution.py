@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_tpu._compat import select_conv_backend
 from torch_tpu.lowering.context import on_tpu
 from torch_tpu.lowering.dtypes import is_exact, opmath, widen
 from torch_tpu.lowering.ops.arguments import per_axis, require
@@ -90,7 +91,7 @@ def _convolve(x: Array, weight: Array, geometry: _Geometry, precision: lax.Preci
 
 
 def _convolution_meta(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    torch._C._select_conv_backend(x, weight, bias, *rest, None)  # It makes ATen's checks of the shapes.
+    select_conv_backend(x, weight, bias, *rest, None)  # It makes ATen's checks of the shapes.
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and other.dtype != x.dtype:
             raise RuntimeError(f"Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same")

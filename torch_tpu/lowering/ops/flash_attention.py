@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_tpu import _compat
 from torch_tpu.lowering import context
 from torch_tpu.lowering.dtypes import widen
 from torch_tpu.lowering.foreign import Settings
@@ -95,7 +96,7 @@ class _Problem:
 
     def forward(self, query: Array, key: Array, value: Array, mask: Array | None = None) -> Sequence[Array]:
         table, function, segments = self.masking(query, key, mask)
-        out, (log_sum,) = _splash()._splash_attention_forward(
+        out, (log_sum,) = _compat.splash_attention_forward(
             table, query, key, value, segments, None, save_residuals=True, mask_function=function, **self.options
         )
         # A row that is masked whole gives zeros, as on the CPU. With a log-sum of 0, its weights are zeros too.
@@ -108,7 +109,7 @@ class _Problem:
         table, function, segments = self.masking(query, key, mask)
         by_keys, _, _ = self.masking(query, key, mask, by_keys=True)
         saved = query, key, value, segments, None, out, log_sum, table, by_keys
-        return _splash()._splash_attention_bwd(False, mask_function=function, res=saved, do=grad, **self.options)[3:6]
+        return _compat.splash_attention_bwd(False, mask_function=function, res=saved, do=grad, **self.options)[3:6]
 
 
 def _prepare(

@@ -80,7 +80,7 @@ def is_left_aligned(x: Tensor, mask: Tensor) -> bool:
 
 def _as_on(key: str, op: Any, *arguments: Tensor) -> Tensor:
     """Borrows a kernel that touches only sizes and offsets, but is registered for the CPU alone."""
-    return op.default.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *arguments)
+    return op.default.redispatch(torch.DispatchKeySet(getattr(torch.DispatchKey, key)), *arguments)
 
 
 def _nest(padded: Tensor, lengths: Tensor) -> Tensor:

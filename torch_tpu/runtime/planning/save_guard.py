@@ -9,7 +9,6 @@ import contextlib
 import functools
 import inspect
 import io
-import operator
 import os
 import sys
 import threading
@@ -18,10 +17,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from torch_tpu._compat import savers
 from torch_tpu._import_hook import after_import
 from torch_tpu.runtime.planning.checkpoint_files import CheckpointFiles
 
 Function = Callable[..., Any]
+Name = tuple[str, str]  # A module, and a function's dotted name in it.
 
 _SKIPPED = object()  # What torch.save gets in place of an open file.
 
@@ -35,8 +36,8 @@ _thread = _Thread()
 _open_guard: "_Guard | None" = None
 _lock = threading.RLock()
 _holders = 0  # The patches stay while a plan is open, or work that one started is running.
-_originals: dict[tuple[str, str], tuple[object, Function]] = {}
-_awaited: set[str] = set()
+_undo = contextlib.ExitStack()
+_awaited: set[Name] = set()  # Functions whose modules have not been imported yet.
 
 
 def _locate(name: Any, folder: int | None = None) -> Path | None:
@@ -184,36 +185,24 @@ class _Guard:
             _thread.guard = None
 
 
-_PATCHES: dict[str, dict[str, Function]] = {
-    "builtins": {"open": _Guard.open},
-    "io": {"open": _Guard.open},
-    "os": {
-        "open": _Guard.os_open,
-        "fsync": _Guard.fsync,
-        "remove": _Guard.remove,
-        "unlink": _Guard.remove,
-        "rmdir": _Guard.remove,
-        "rename": _Guard.rename,
-        "replace": _Guard.rename,
-    },
-    "shutil": {"rmtree": _Guard.remove},
-    "threading": {"Thread.start": _Guard.start_thread},
-    "concurrent.futures.thread": {"ThreadPoolExecutor.submit": _Guard.submit},
-    "torch.serialization": {
-        "_open_zipfile_writer": _Guard.open_archive,
-        "_open_file_like": _Guard.open_file,
-        "_save": _Guard.write_archive,
-        "_legacy_save": _Guard.write_archive,
-    },
-    "safetensors": {"serialize_file": _Guard.serialize_file},
-    "safetensors.torch": {"serialize_file": _Guard.serialize_file},
-    "safetensors.numpy": {"serialize_file": _Guard.serialize_file},
-    # Every storage writer, the Hugging Face one and a user's own included, is driven from here.
-    "torch.distributed.checkpoint.state_dict_saver": {
-        "_save_state_dict": _Guard.save_distributed,
-        "_ThreadBasedAsyncCheckpointExecutor.execute_save": _Guard.save_distributed_later,
-        "_ProcessBasedAsyncCheckpointExecutor.execute_save": _Guard.save_distributed_later,
-    },
+_PATCHES: dict[Name, Function] = {
+    savers.OPEN_ARCHIVE: _Guard.open_archive,
+    savers.WRITE_ARCHIVE: _Guard.write_archive,
+    savers.OPEN_LEGACY_FILE: _Guard.open_file,
+    savers.WRITE_LEGACY_FILE: _Guard.write_archive,
+    savers.SAVE_DISTRIBUTED: _Guard.save_distributed,
+    savers.SAVE_ON_THREAD: _Guard.save_distributed_later,
+    savers.SAVE_IN_PROCESS: _Guard.save_distributed_later,
+    **{(f"safetensors{part}", "serialize_file"): _Guard.serialize_file for part in ("", ".torch", ".numpy")},
+    ("builtins", "open"): _Guard.open,
+    ("io", "open"): _Guard.open,
+    ("os", "open"): _Guard.os_open,
+    ("os", "fsync"): _Guard.fsync,
+    **{("os", name): _Guard.remove for name in ("remove", "unlink", "rmdir")},
+    **{("os", name): _Guard.rename for name in ("rename", "replace")},
+    ("shutil", "rmtree"): _Guard.remove,
+    ("threading", "Thread.start"): _Guard.start_thread,
+    ("concurrent.futures.thread", "ThreadPoolExecutor.submit"): _Guard.submit,
 }
 
 
@@ -229,15 +218,15 @@ def _guarded(original: Function, stand_in: Function) -> Function:
     return call if inspect.isfunction(original) else functools.wraps(original)(functools.partial(call))
 
 
-def _patch(module: str) -> None:
+def _patch(name: Name) -> None:
     with _lock:
-        _awaited.discard(module)
-        for path, stand_in in _PATCHES[module].items() if _holders else ():
-            holder, _, name = path.rpartition(".")
-            owner = operator.attrgetter(holder)(sys.modules[module]) if holder else sys.modules[module]
-            if (module, path) not in _originals:
-                _originals[module, path] = owner, getattr(owner, name)
-                setattr(owner, name, _guarded(getattr(owner, name), stand_in))
+        _awaited.discard(name)
+        if _holders:
+            *holders, attribute = name[1].split(".")
+            owner = functools.reduce(getattr, holders, sys.modules[name[0]])
+            original = getattr(owner, attribute)
+            _undo.callback(setattr, owner, attribute, original)
+            setattr(owner, attribute, _guarded(original, _PATCHES[name]))
 
 
 def _hold(guard: _Guard) -> None:
@@ -245,9 +234,10 @@ def _hold(guard: _Guard) -> None:
     with _lock:
         guard.holders += 1
         _holders += 1
-        for module in _PATCHES.keys() - _awaited if _holders == 1 else ():
-            _awaited.add(module)
-            after_import(module, functools.partial(_patch, module))
+        if _holders == 1:
+            for name in _PATCHES.keys() - _awaited:
+                _awaited.add(name)
+                after_import(name[0], functools.partial(_patch, name))
 
 
 def _release(guard: _Guard) -> None:
@@ -255,11 +245,11 @@ def _release(guard: _Guard) -> None:
     with _lock:
         guard.holders -= 1
         _holders -= 1
-        while _originals and not _holders:
-            (_, path), (owner, original) = _originals.popitem()
-            setattr(owner, path.rpartition(".")[2], original)
-        for file in () if guard.holders else guard.files.worthless():
-            file.unlink()
+        if not _holders:
+            _undo.close()
+        if not guard.holders:
+            for file in guard.files.worthless():
+                file.unlink()
 
 
 @contextlib.contextmanager
@@ -267,7 +257,7 @@ def guarding_checkpoints() -> Iterator[None]:
     global _open_guard
     # A real save that is under way must finish first, or the guard would stop it halfway.
     for thread in threading.enumerate():
-        if thread.name.startswith("AsyncCheckpointExecutor"):
+        if thread.name.startswith(savers.THREAD_PREFIX):
             thread.join()
     guard = _Guard()
     _hold(guard)
