@@ -20,7 +20,7 @@ def _file(trainer: Trainer, checkpoint: str) -> Path:
 @wrapt.patch_function_wrapper(Trainer, "_save_rng_state")
 def _save(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
     original(*args, **kwargs)
-    (folder,) = *args, *kwargs.values()
+    (folder,) = args or kwargs.values()
     if trainer.args.device.type == "tpu":
         torch.save(device.get_rng_state(trainer.args.device), _file(trainer, folder))
 
@@ -28,7 +28,7 @@ def _save(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
 @wrapt.patch_function_wrapper(Trainer, "_load_rng_state")
 def _load(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
     original(*args, **kwargs)
-    (folder,) = *args, *kwargs.values()
+    (folder,) = args or kwargs.values()
     # A checkpoint from another device, or from fewer ranks, has no such file.
     if folder is not None and trainer.args.device.type == "tpu" and _file(trainer, folder).is_file():
         device.set_rng_state(torch.load(_file(trainer, folder), weights_only=True), trainer.args.device)

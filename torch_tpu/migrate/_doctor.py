@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from _torch_tpu_chips import find_chips
-from torch_tpu import _settings, _version
+from torch_tpu import _settings
+from torch_tpu._version import TORCH_VERSION, __version__
 from torch_tpu.migrate._report import Finding, Report
 
-PINS = {"torch": _version.TORCH_VERSION, "jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42.*"}
+PINS = {"torch": TORCH_VERSION, "jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42.*"}
 
 _TIME_LIMIT = 300
 _COMPUTATION = """
@@ -34,10 +35,7 @@ print(json.dumps({"name": device.name, "count": torch.tpu.device_count(), "memor
 
 
 def installed(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    return next((each.version for each in importlib.metadata.distributions(name=name)), None)
 
 
 def _versions(versions: dict[str, str | None], on_chips: bool) -> Iterator[Finding]:
@@ -137,9 +135,7 @@ def _compute() -> dict[str, Any] | Finding:
 
 
 def doctor(root: Path = Path("/")) -> Report:
-    versions = {"python": platform.python_version(), "torch-tpu": _version.__version__} | {
-        n: installed(n) for n in PINS
-    }
+    versions = {"python": platform.python_version(), "torch-tpu": __version__} | {n: installed(n) for n in PINS}
     chips = find_chips(str(root / "sys/bus/pci/devices"))
     chosen = os.environ.get(_settings.PLATFORM.name) or ("tpu" if chips else "cpu")
     on_chips = chosen == "tpu" and bool(chips)

@@ -13,6 +13,7 @@ import jax
 import torch
 
 _MAX_VARIADIC = 16
+_OPTIONAL = torch.Tensor | None
 
 
 def _translated(annotation: Any) -> Any:
@@ -33,23 +34,15 @@ class Schema:
         self._parameters: list[inspect.Parameter] = []
         self._is_variadic = False
         for parameter in signature.parameters.values():
-            if parameter.kind is parameter.VAR_POSITIONAL:  # As for what `pallas_call` returns.
+            if parameter.kind is parameter.VAR_POSITIONAL:  # The function that `pallas_call` returns takes *args.
                 self._is_variadic = True
-                self._parameters += [
-                    inspect.Parameter(
-                        f"arg{i}", parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=torch.Tensor | None
-                    )
-                    for i in range(_MAX_VARIADIC)
-                ]
+                optional = parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=_OPTIONAL)
+                self._parameters += [optional.replace(name=f"arg{i}") for i in range(_MAX_VARIADIC)]
             elif parameter.kind is not parameter.VAR_KEYWORD:
                 annotation = _translated(parameter.annotation)
                 if parameter.annotation is parameter.empty and parameter.default is not parameter.empty:
-                    annotation = torch.Tensor | None if parameter.default is None else type(parameter.default)
-                kind = (
-                    parameter.KEYWORD_ONLY
-                    if parameter.kind is parameter.KEYWORD_ONLY
-                    else parameter.POSITIONAL_OR_KEYWORD
-                )
+                    annotation = _OPTIONAL if parameter.default is None else type(parameter.default)
+                kind = max(parameter.kind, parameter.POSITIONAL_OR_KEYWORD)  # A schema has no positional-only kind.
                 self._parameters.append(parameter.replace(annotation=annotation, kind=kind))
         self._returns = _translated(signature.return_annotation)
         self.is_list = typing.get_origin(self._returns) is list
@@ -61,10 +54,7 @@ class Schema:
             pass
 
         for i in written:
-            if not 0 <= i < len(self._parameters) or self._parameters[i].annotation not in (
-                torch.Tensor,
-                torch.Tensor | None,
-            ):
+            if not 0 <= i < len(self._parameters) or self._parameters[i].annotation not in (torch.Tensor, _OPTIONAL):
                 raise ValueError(f"donate_argnums of {self._name} has {i}, which is not one of its array arguments.")
         prototype.__signature__ = self.signature  # type: ignore[attr-defined]
         return torch.library.infer_schema(prototype, mutates_args=[self._parameters[i].name for i in written])

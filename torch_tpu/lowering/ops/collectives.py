@@ -45,7 +45,7 @@ def _rule(op: Any, shape: Callable[[torch.Size, int], Sequence[int]] = lambda sh
 
 
 def _exchange(kind: str, x: Array, token: Array, ranks: Sequence[int], detail: Any = None) -> tuple[Array, Array]:
-    """The select and the `or` change nothing, but XLA cannot know that. It would see through a barrier."""
+    """Makes the input depend on the token, and the token on the result, in ways that XLA cannot optimise away."""
     if len(ranks) == 1 or x.size == 0:
         return jnp.repeat(x, len(ranks), 0) if kind == "all_gather" else x, token
     carried = x.astype(np.uint8) if x.dtype == np.bool_ else x
@@ -110,6 +110,6 @@ def broadcast(x: Array, token: Array, ranks: Sequence[int], root: int) -> tuple[
 
 @_rule(TRANSFER)
 def transfer(x: Array, token: Array, ranks: Sequence[int], source: int, destination: int) -> tuple[Array, Array]:
-    # Only the two ends run it. A TPU must be told so; the emulator would then make new connections for each pair.
+    # Only the two ends run it, so on a TPU the group is that pair. The emulator would connect anew for each pair.
     span: Ranks = tuple(sorted((source, destination))) if on_tpu() else tuple(ranks)
     return _exchange("permute", x, token, span, (source, destination))

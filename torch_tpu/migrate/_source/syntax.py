@@ -7,6 +7,7 @@ and imports at those places, and the bytes between edits are never touched.
 import ast
 import collections
 import functools
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,10 +23,9 @@ _SCOPES = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.
 
 @functools.cache
 def _fields(kind: type[ast.AST]) -> tuple[str, ...]:
-    """Those that may hold a node with a position."""
-    return (
-        () if kind is ast.Constant else tuple(name for name in kind._fields if name not in ("ctx", "op", "ops", "attr"))
-    )
+    """The fields of this kind of node that may hold a node with a position."""
+    without_position = kind._fields if kind is ast.Constant else ("ctx", "op", "ops", "attr")
+    return tuple(name for name in kind._fields if name not in without_position)
 
 
 class Edit(NamedTuple):
@@ -35,7 +35,7 @@ class Edit(NamedTuple):
 
 
 def split_lines(text: str) -> list[str]:
-    """As Python counts them. str.splitlines would also split at a form feed."""
+    """Splits lines where Python's parser does. str.splitlines would also split at a form feed."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
 
 
@@ -78,9 +78,7 @@ class Syntax:
         self.tree = parse(text)
         self.lines = split_lines(text)
         self.newline = match[0] if (match := re.search(r"\r\n|\r|\n", text)) else "\n"
-        self.starts = [0]
-        for line in self.lines:
-            self.starts.append(self.starts[-1] + len(line))
+        self.starts = list(itertools.accumulate(map(len, self.lines), initial=0))
         self._quote = "'" if len(re.findall(r"[(=] ?'\w", text)) > len(re.findall(r'[(=] ?"\w', text)) else '"'
         self._kept = {number for number, line in enumerate(self.lines, 1) if KEEP in line}
         self.parents: dict[ast.AST, ast.AST] = {}
@@ -92,7 +90,7 @@ class Syntax:
         """Most of the command's time is spent here, so this does without `ast.walk`."""
         parents, by_type = self.parents, self._by_type
         queue: list[tuple[Any, dict[str, str]]] = [(self.tree, {})]
-        for node, variables in queue:  # It grows meanwhile.
+        for node, variables in queue:  # The loop appends each node's children to the queue.
             kind = type(node)
             by_type[kind].append(node)
             if kind is ast.Name:
@@ -122,7 +120,7 @@ class Syntax:
             yield node
 
     def _variables(self, node: ast.AST) -> collections.ChainMap[str, str]:
-        """Those that the node sees. Defaults, decorators and annotations are outside the function that they are on."""
+        """The variables in scope at the node. Defaults, decorators and annotations are outside their function."""
         scopes: list[ast.AST] = []
         for around in self.ancestors(node):
             is_inside = isinstance(node, ast.stmt) or node is getattr(around, "body", None)
@@ -208,7 +206,7 @@ class Syntax:
         return next(block for block in fields if isinstance(block, list) and statement in block)
 
     def remove(self, statements: Sequence[Any]) -> Iterator[Edit]:
-        """Their comments stay, and so does a `pass` where one is needed."""
+        """Removes statements but not their comments, and leaves a `pass` where a block would be empty."""
         for statement in statements:
             before, after = self.margins(statement)
             block = self.block_of(statement)
