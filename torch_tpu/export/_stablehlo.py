@@ -73,7 +73,7 @@ def _lower(body: Body, output_count: int) -> tuple[bytes, str, list[context.Chec
         if traced.jaxpr.effects:
             raise ValueError("The model communicates with other ranks or with Python, which a file cannot hold.")
         module: Any = traced.lower(lowering_platforms=(_PORTABLE.platform,)).compiler_ir()
-    workarounds.fence_updates(module)
+    workarounds.prepare(module, _PORTABLE)
     version = stablehlo.get_version_from_compatibility_requirement(stablehlo.StablehloCompatibilityRequirement.WEEK_12)
     with module.context:
         # The locations would name the files of this machine.

@@ -15,6 +15,8 @@ from torch_tpu.lowering.registry import Promotion, Rule
 
 # PyTorch uses these to place and lay out the result, which is settled before a rule runs.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "generator"}
+# The CPU's kernels of these ops take a 0-d `other` as a number. So a float32 scale of 65536 suits a float16.
+_SCALE_BY_A_NUMBER = {"aten::mul", "aten::div", "aten::floor_divide"}
 _PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
 
 
@@ -48,7 +50,8 @@ class RuleCall:
             # Only tensors and Scalars take part in type promotion: a dim or a flag does not.
             promoted = self.common_dtype if any(kind in str(argument.type) for kind in ("Tensor", "number")) else None
             if not argument.kwarg_only:
-                positional.append(self._fill(value, inputs, promoted))
+                is_scale = argument.name == "other" and self.schema.name in _SCALE_BY_A_NUMBER
+                positional.append(self._fill(value, inputs, promoted, is_scale))
             elif argument.name in self.rule.parameters or argument.name not in _PLACEMENT:
                 keywords[argument.name] = self._fill(value, inputs, promoted)
         if self.rule.takes("out"):
@@ -67,7 +70,7 @@ class RuleCall:
                 results += [value] if isinstance(expected, View) else value
         return results + jax.tree.leaves(values[len(self.returns) :])
 
-    def _fill(self, value: Any, inputs: Inputs, promoted: torch.dtype | None) -> Any:
+    def _fill(self, value: Any, inputs: Inputs, promoted: torch.dtype | None, is_scale: bool = False) -> Any:
         if isinstance(value, list):
             return [self._fill(item, inputs, promoted) for item in value]
         is_tensor = isinstance(value, Slot) and value.kind == "operand"
@@ -82,4 +85,5 @@ class RuleCall:
         if self.rule.promote is Promotion.COMMON:
             return convert(value, common)
         # A tensor is rounded to the common dtype first. A number is not: the CPU keeps all its digits.
-        return convert(convert(value, common) if is_tensor else value, opmath(common))
+        is_number = not is_tensor or (is_scale and value.ndim == 0)
+        return convert(value if is_number else convert(value, common), opmath(common))

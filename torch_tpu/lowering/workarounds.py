@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from torch_tpu.lowering.context import Target
+from torch_tpu.lowering.rounding import keep_rounding
 
 # XLA:CPU otherwise removes barriers before it fuses; and hands small loops to an emitter that aborts on a barrier.
 KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
@@ -46,6 +47,7 @@ def prepare(module: ir.Module, target: Target) -> None:
         refuse_complex128(module)
     else:
         fence_updates(module)
+    keep_rounding(module)
 
 
 def compiler_options(target: Target) -> dict[str, Any]:

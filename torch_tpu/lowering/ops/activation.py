@@ -35,7 +35,9 @@ def gelu(x: Array, *, approximate: str) -> Array:
 
 @rule(aten._softmax, check=_check_floating)
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.softmax(jnp.atleast_1d(widen(x)), dim).reshape(x.shape)
+    rows = jnp.atleast_1d(widen(x))
+    weights = jnp.exp(rows - rows.max(dim, keepdims=True, initial=-jnp.inf))
+    return (weights * (1 / weights.sum(dim, keepdims=True))).reshape(x.shape)  # One division a row, as on the CPU.
 
 
 @rule(aten._log_softmax, check=_check_floating)
@@ -45,7 +47,7 @@ def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
 
 @rule(aten.silu, promote=Promotion.OPMATH, check=lambda x: None if x.is_complex() else _check_floating(x))
 def silu(x: Array) -> Array:
-    return x * jax.nn.sigmoid(x)
+    return x / (1 + jnp.exp(-x))  # The sigmoid underflows before its product with x does.
 
 
 @rule(aten.leaky_relu, promote=Promotion.OPMATH, check=_check_floating)

@@ -8,7 +8,7 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
-from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, is_float, opmath
+from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, opmath, widen
 from torch_tpu.lowering.ops.arguments import check_fill, check_integer_fill
 from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, kernel, rule, rules
 
@@ -47,25 +47,25 @@ rules(
 )
 
 
-@rule(aten.add, promote=Promotion.OPMATH)
+@rule(aten.add, promote=Promotion.COMMON)
 def add(a: Array, b: Array, alpha: Scalar = 1) -> Array:
-    return a + alpha * b
+    # Unlike a product, a sum on the CPU first rounds its numbers to the result's dtype.
+    return widen(a) + convert(alpha, opmath(a.dtype)) * widen(b)
 
 
-@rule(aten.sub, promote=Promotion.OPMATH)
+@rule(aten.sub, promote=Promotion.COMMON)
 def sub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
-    return a - alpha * b
+    return widen(a) - convert(alpha, opmath(a.dtype)) * widen(b)
 
 
-@rule(aten.rsub, promote=Promotion.OPMATH)
+@rule(aten.rsub, promote=Promotion.COMMON)
 def rsub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
-    return b - alpha * a
+    return sub(b, a, alpha)
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, promote=Promotion.OPMATH)
 def divide(a: Array, b: Scalar) -> Array:
-    # XLA multiplies by the rounded reciprocal of a broadcast, which makes 41 / 41 less than 1. A select hides it.
-    return a / (jnp.where(jnp.isnan(a), a, b) if is_float(a.dtype) else b)
+    return a / b
 
 
 @rule(aten.addcmul, promote=Promotion.OPMATH)
@@ -81,7 +81,8 @@ def addcdiv(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
 @rule(aten.lerp, promote=Promotion.OPMATH)
 def lerp(start: Array, end: Array, weight: Scalar) -> Array:
     # Measuring from the nearer end makes both ends exact.
-    return jnp.where(jnp.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+    is_near_start = jnp.abs(weight) < 0.5
+    return jnp.where(is_near_start, start, end) + jnp.where(is_near_start, weight, weight - 1) * (end - start)
 
 
 def _check_integers_fit(x: torch.Tensor, *numbers: Any) -> None:
@@ -155,10 +156,10 @@ _EXACT_POWERS = {
 }
 
 
-@rule(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=Promotion.OPMATH)
+@rule(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=Promotion.COMMON)
 def power(base: Array, exponent: Array) -> Array:
     if not is_exact(base.dtype):
-        return jnp.where(exponent == 0, 1, jnp.power(base, exponent))
+        return jnp.where(exponent == 0, 1, jnp.power(widen(base), widen(exponent)))
     if base.dtype == jnp.bool_:
         return base | ~exponent
     base, exponent = jnp.broadcast_arrays(base, exponent)
@@ -178,7 +179,7 @@ def power_of_number(base: Array, exponent: Scalar, *, out: Template) -> Array:
     base = convert(base, opmath(out.dtype))
     if isinstance(exponent, int | float) and exponent in _EXACT_POWERS and base.dtype != jnp.bool_:
         return _EXACT_POWERS[exponent](base)
-    return power(base, convert(exponent, base.dtype))
+    return power(base, convert(exponent, out.dtype))
 
 
 def _check_condition(condition: torch.Tensor, *_: Any) -> None:

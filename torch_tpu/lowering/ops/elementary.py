@@ -9,7 +9,6 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, widen
-from torch_tpu.lowering.ops.arithmetic import divide
 from torch_tpu.lowering.registry import Promotion, Scalar, aten, rule, rules
 
 
@@ -34,6 +33,16 @@ def _hyperbolic(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return hyperbolic
 
 
+def _arctangent(x: Array) -> Array:
+    # XLA:CPU's own atan gives other bits in a vectorised loop than outside one, so they would depend on what is fused.
+    return lax.atan(x) if is_complex(x.dtype) else jnp.arctan2(x, 1)
+
+
+def _log1p(x: Array) -> Array:
+    # XLA uses its series down to -0.41, but below -0.29 that has too few digits for a float64.
+    return jnp.where(x < -0.25, lax.log(1 + x), lax.log1p(x)) if x.dtype == jnp.float64 else lax.log1p(x)
+
+
 def logaddexp(a: Array, b: Array) -> Array:
     if not is_complex(a.dtype):
         return jnp.logaddexp(a, b)
@@ -48,7 +57,7 @@ rules(
         aten.tan: lax.tan,
         aten.asin: lax.asin,
         aten.acos: lax.acos,
-        aten.atan: lax.atan,
+        aten.atan: _arctangent,
         aten.atan2: jnp.arctan2,
         aten.sinh: _hyperbolic(lax.sinh),
         aten.cosh: _hyperbolic(lax.cosh),
@@ -63,7 +72,7 @@ rules(
         aten.log: lax.log,
         aten.log2: _logarithm(2),
         aten.log10: _logarithm(10),
-        aten.log1p: lax.log1p,
+        aten.log1p: _log1p,
         aten.logaddexp: logaddexp,
         aten.logaddexp2: jnp.logaddexp2,
         aten.sqrt: lax.sqrt,
@@ -105,9 +114,7 @@ def round_to_decimals(x: Array, *, decimals: int) -> Array:
         return round_half_to_even(x)
     x = widen(x)
     scale = jnp.asarray(10.0 ** min(abs(decimals), 308), x.dtype)
-    return (
-        divide(round_half_to_even(x * scale), scale) if decimals > 0 else round_half_to_even(divide(x, scale)) * scale
-    )
+    return round_half_to_even(x * scale) / scale if decimals > 0 else round_half_to_even(x / scale) * scale
 
 
 @rule(aten.xlogy, promote=Promotion.OPMATH)

@@ -13,6 +13,7 @@ from jax import Array
 
 from torch_tpu.lowering.dtypes import convert, opmath, widen
 from torch_tpu.lowering.ops.arguments import require
+from torch_tpu.lowering.ops.arithmetic import lerp
 from torch_tpu.lowering.ops.templates import no_results
 from torch_tpu.lowering.registry import Scalar, aten, define, kernel, rule
 
@@ -39,13 +40,13 @@ def unscale(grads: Arrays, scale: Array, found_inf: Array | None) -> list[Array]
 def _adam(
     decoupled: bool, param: Array, grad: Array, states: Arrays, step: Array, lr: Array, decay: Array, *numbers: Array
 ) -> Sequence[Array]:
-    rate1, rate2, eps = numbers
+    rate1, rate2, beta2, eps = numbers
     if decoupled:
         param = param * (1 - lr * decay)
     else:
         grad = _decayed(grad, param, decay)
-    mean = states[0] + rate1 * (grad - states[0])
-    squares = [(1 - rate2) * states[1] + rate2 * grad * grad]
+    mean = lerp(states[0], grad, rate1)
+    squares = [beta2 * states[1] + rate2 * grad * grad]
     squares += [jnp.maximum(largest, squares[0]) for largest in states[2:]]
     correction1, correction2 = (-jnp.expm1(step * jnp.log1p(-rate)) for rate in (rate1, rate2))
     return param - lr / correction1 * mean / (jnp.sqrt(squares[-1]) / jnp.sqrt(correction2) + eps), mean, *squares
@@ -148,7 +149,8 @@ def fused_adam(
     amsgrad: bool,
     **common: Any,
 ) -> None:
-    _step("adam", params, grads, lists[: 2 + amsgrad], lists[3], [1 - beta1, 1 - beta2, eps], [decoupled], **common)
+    numbers = [1 - beta1, 1 - beta2, beta2, eps]
+    _step("adam", params, grads, lists[: 2 + amsgrad], lists[3], numbers, [decoupled], **common)
 
 
 kernel(aten._fused_adam_)(functools.partial(fused_adam, False))
