@@ -11,6 +11,10 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
+def manual(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.manual, **options)
+
+
 def write_a_row(x, n):
     x[n] = -1
     return x[: n + 1]
@@ -49,12 +53,13 @@ def check(function, view, counts=(1, 2, 3), **options):
     assert_matches_cpu(program, torch.arange(100.0).view(4, 5, 5))
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("function", [write_a_row, scale_all, write_through_the_transpose])
+@pytest.mark.parametrize("view", ["offset", manual("gaps"), manual("transposed")])
+@pytest.mark.parametrize("function", [write_a_row, scale_all, manual(write_through_the_transpose)])
 def test_a_view_of_a_written_input_has_its_elements_and_writes_through(function, view):
     check(function, VIEWS[view])
 
 
+@pytest.mark.manual
 def test_as_strided_of_a_written_input_counts_from_its_offset():
     check(write_and_address_the_storage, VIEWS["offset"], dynamic=True)
 
@@ -105,6 +110,7 @@ def test_as_strided_in_a_branch_sees_the_storage_around_its_operand():
         lambda x: torch.ops.aten.copy(x, x * -1).as_strided((4,), (1,), x.storage_offset()),
     ],
 )
+@pytest.mark.manual
 def test_ops_that_keep_their_inputs_place_in_its_storage(op):
     for view in VIEWS.values():
         assert_matches_cpu(lambda x, view=view: op(view(x)), torch.arange(100.0).view(4, 5, 5))

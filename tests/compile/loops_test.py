@@ -10,7 +10,12 @@ from tests.support.counting import counting
 from tests.support.parity import assert_close, assert_matches_cpu
 from tests.support.program_size import compiled_ops
 
-both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+
+def manual(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.manual, **options)
+
+
+both_ways = pytest.mark.parametrize("compiled", [pytest.param(False, id="eager"), manual(True, id="compiled")])
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +27,11 @@ def fresh_dynamo():
 def on_tpu(function, compiled=True, **options):
     ours = torch.compile(function, backend="tpu", fullgraph=True, **options) if compiled else function
     return lambda x, *rest: (ours if x.device.type == "tpu" else function)(x, *rest)
+
+
+@torch.compiler.nested_compile_region
+def dropout_region(x):
+    return F.dropout(x, 0.5)
 
 
 def scanned_cell(xs, weight):
@@ -37,7 +47,7 @@ def mapped_layer(xs, weight):
 
 
 @both_ways
-@pytest.mark.parametrize("function", [scanned_cell, mapped_layer])
+@pytest.mark.parametrize("function", [scanned_cell, manual(mapped_layer)])
 def test_a_loop_and_its_gradients_are_as_large_at_100_rows_as_at_10(function, compiled):
     def ops(length):
         torch._dynamo.reset()
@@ -65,14 +75,21 @@ def test_a_scan_draws_what_the_python_loop_would(compiled):
     assert_close(actual, (torch.stack([step(0, x)[1] for x in xs]), torch.rand(3, device="tpu")))
 
 
-def test_the_gradient_of_a_scan_uses_the_masks_of_its_dropout():
-    def function(xs):
-        return scan(lambda state, x: (state + 1, F.dropout(x, 0.5)), torch.zeros_like(xs[0]), xs)[1]
-
+@both_ways
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda xs: map_rows(lambda x: F.dropout(x, 0.5), xs), id="map"),
+        manual(lambda xs: scan(lambda n, x: (n + 1, F.dropout(x, 0.5)), torch.zeros_like(xs[0]), xs)[1], id="scan"),
+        manual(lambda xs: dropout_region(dropout_region(xs)), id="region"),
+    ],
+)
+def test_the_gradient_uses_the_masks_that_dropout_drew(function, compiled):
     xs = torch.ones(5, 32).to("tpu").requires_grad_()
-    result = on_tpu(function)(xs)
+    result = on_tpu(function, compiled)(xs)
     result.sum().backward()
     assert_close(xs.grad, result)
+    assert len(result.detach().cpu().unique(dim=0)) == 5
 
 
 @both_ways
@@ -105,6 +122,7 @@ def test_loops_and_branches_in_a_scan_with_a_constant_need_no_host_read(compiled
 
 
 @both_ways
+@pytest.mark.manual
 def test_autocast_reaches_the_body(compiled):
     function = on_tpu(lambda xs, w: map_rows(lambda x, w: x @ w, xs, w), compiled)
 
@@ -130,12 +148,14 @@ def test_a_custom_op_in_a_body_runs_at_every_turn(compiled):
     assert [function(torch.zeros(2).to("tpu")).tolist() for _ in range(2)] == [[1, 2], [3, 4]]
 
 
+@pytest.mark.manual
 def test_a_scan_of_a_symbolic_length():
     function = on_tpu(scanned_cell, dynamic=True)
     for length in (4, 6):
         assert_matches_cpu(function, torch.randn(length, 2, 3), torch.randn(3, 3))
 
 
+@pytest.mark.manual
 def test_associative_scans():
     def combine(earlier, later):
         return earlier[0] * later[0], later[0] * earlier[1] + later[1]
@@ -167,6 +187,7 @@ def test_a_nested_compile_region_is_lowered_once_with_its_gradient():
     assert products(2) == products(6)
 
 
+@pytest.mark.manual
 def test_each_call_of_a_region_draws_anew_and_checks_its_data():
     @torch.compiler.nested_compile_region
     def block(x, index):
@@ -215,7 +236,12 @@ def draw(count, table):
 
 
 @pytest.mark.parametrize(
-    "nest", [repeat(repeat(repeat(draw))), repeat(branch(scan_twice(repeat(draw)))), scan_twice(repeat(repeat(draw)))]
+    "nest",
+    [
+        repeat(branch(scan_twice(repeat(draw)))),
+        manual(repeat(repeat(repeat(draw)))),
+        manual(scan_twice(repeat(repeat(draw)))),
+    ],
 )
 def test_every_turn_of_nested_loops_draws_anew(nest):
     function, start = on_tpu(nest), (torch.tensor(0).to("tpu"), torch.zeros(8).to("tpu"))

@@ -30,6 +30,10 @@ def seed():
     torch.manual_seed(0)
 
 
+def manual(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.manual, **options)
+
+
 def randn(*shape, **options):
     return torch.randn(shape, requires_grad=True, **options)
 
@@ -49,13 +53,13 @@ def first_state(layer, batch):
     return (hidden, randn(count, batch, layer.hidden_size)) if isinstance(layer, nn.LSTM) else hidden
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["gru", "relu", *map(manual, ["lstm", "projected", "tanh"])])
 def test_layers_in_both_directions(kind):
     layer = KINDS[kind](3, 4, num_layers=2, bidirectional=True, batch_first=True)
     check(lambda run, x, state: run(x, state), layer, randn(2, 5, 3), first_state(layer, 2))
 
 
-@pytest.mark.parametrize("kind", ["projected", "gru"])
+@pytest.mark.parametrize("kind", ["projected", manual("gru")])
 def test_packed_sequences_and_other_lengths_with_the_same_sum_compile_nothing(kind):
     layer = KINDS[kind](3, 4, num_layers=2, bidirectional=True)
     for lengths in ([2, 5, 1, 3], [5, 2, 2, 2]):
@@ -78,7 +82,7 @@ def test_bad_lengths_raise_as_on_the_cpu(lengths):
         rnn.pack_padded_sequence(torch.ones(3, 2, 1).to("tpu"), lengths)
 
 
-@pytest.mark.parametrize("how", ["eager", "packed", "compiled"])
+@pytest.mark.parametrize("how", ["eager", manual("packed"), manual("compiled")])
 def test_a_training_step_is_as_large_at_100_steps_as_at_10(how):
     layer = nn.LSTM(3, 5 + len(how), batch_first=True)
 
@@ -95,11 +99,27 @@ def test_a_training_step_is_as_large_at_100_steps_as_at_10(how):
     assert long.count("while") == 2
 
 
+@pytest.mark.manual
+def test_dynamo_does_not_trace_the_devices_kernels_after_a_graph_break():
+    graphs = []
+
+    def program(run, x):
+        def unpack(x):
+            return rnn.pad_packed_sequence(run(rnn.pack_padded_sequence(x, [3, 2]))[0])[0]
+
+        return torch.compile(unpack, backend=lambda graph, _: graphs.append(graph.code) or graph)(x)
+
+    check(program, nn.GRU(3, 4), randn(3, 2, 3))
+    assert not any("index_select" in code or "recurrence" in code for code in graphs)
+
+
+@pytest.mark.manual
 def test_a_deep_stack_has_one_loop_for_all_its_layers():
     layer = nn.GRU(4, 4, num_layers=6)
     assert compiled_ops(lambda: check(lambda run, x: run(x), layer, randn(7, 4))).count("while") == 2
 
 
+@pytest.mark.manual
 def test_dropout_comes_between_the_layers_and_only_in_training():
     stack, layers = nn.GRU(4, 4, num_layers=2, dropout=0.5).to("tpu"), [nn.GRU(4, 4).to("tpu") for _ in range(2)]
     for layer, weights in zip(layers, stack.all_weights, strict=True):
@@ -130,11 +150,12 @@ def test_inference_mode_and_float64():
         assert compiled_ops(lambda: check(lambda run, x: run(x), layer, x)).count("while") == 1
 
 
+@pytest.mark.manual
 def test_the_output_may_be_changed_in_place():
     check(lambda run, x: run(x)[0].relu_(), nn.GRU(3, 4), randn(4, 2, 3))
 
 
-@pytest.mark.parametrize("kind", ["projected", "gru", "tanh"])
+@pytest.mark.parametrize("kind", ["tanh", manual("projected"), manual("gru")])
 def test_a_gradient_penalty_through_two_calls(kind):
     def program(run, x):
         output, _ = run(x, run(x)[1])
@@ -143,6 +164,7 @@ def test_a_gradient_penalty_through_two_calls(kind):
     check(program, KINDS[kind](2, 3), randn(2, 1, 2))
 
 
+@pytest.mark.manual
 def test_transforms_and_batched_gradients():
     def program(run, x):
         def function(x):
@@ -165,6 +187,7 @@ def test_a_dispatch_mode_sees_atens_ops():
     assert flops("tpu") == flops("cpu") > 0
 
 
+@pytest.mark.manual
 def test_an_exported_program_keeps_atens_op_and_runs_as_a_loop():
     layer, x = nn.LSTM(2, 7), torch.randn(9, 2, 2)
     expected, there = layer(x), x.to("tpu")

@@ -1,17 +1,14 @@
 """Compiles one of Dynamo's graphs."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch._C import _has_storage
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config
-from torch._guards import TracingContext
-from torch._ops import OpOverload
 
 from torch_tpu import _C
+from torch_tpu._compat import OpOverload, aot_autograd, op_schema, storage_id
+from torch_tpu._compat.dispatcher import has_storage
+from torch_tpu._compat.dynamo import TracingContext, functorch_config
 from torch_tpu.compile._graph_call import GraphCall
 from torch_tpu.compile._rewrite import mark_recomputation, own_copy, return_views_of_inputs
 from torch_tpu.lowering.registry import RULES
@@ -21,14 +18,14 @@ from torch_tpu.runtime.op_plans import call_with
 def meta_result(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
     """What the op's rule says that it returns."""
     _C.start()
-    meta, rest = RULES[op].meta, op._schema.arguments[len(args) :]
+    meta, rest = RULES[op].meta, op_schema(op).arguments[len(args) :]
     assert meta is not None
     return call_with(meta, op, [*args, *(kwargs.get(each.name, each.default_value) for each in rest)])
 
 
 def _share_storage(inputs: Sequence[Any]) -> bool:
-    storages = [x.untyped_storage()._cdata for x in inputs if type(x) in (Tensor, nn.Parameter) and _has_storage(x)]
-    return len(set(storages)) < len(storages)
+    tensors = [x for x in inputs if type(x) in (Tensor, nn.Parameter) and has_storage(x)]
+    return len({storage_id(x.untyped_storage()) for x in tensors}) < len(tensors)
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -59,5 +56,6 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Mappin
     )
     # AOTAutograd merges overlapping inputs into one, and would then replay the steps that made a view of either on all
     # of the merged one. Without replay it takes the view's geometry from our output.
-    with config.patch(view_replay_for_aliased_outputs=False) if _share_storage(inputs) else contextlib.nullcontext():
+    replays = functorch_config.view_replay_for_aliased_outputs and not _share_storage(inputs)
+    with functorch_config.patch(view_replay_for_aliased_outputs=replays):
         return compile_all(module, inputs)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator
 
+from torch_tpu._compat import HigherOrderOperator
 from torch_tpu.compile._graph_call import region
 from torch_tpu.compile._higher_order import CONTROL_FLOW, unrolled
 from torch_tpu.compile._rewrite import own_copy, rewrite

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from torch_tpu import _C
+from torch_tpu._compat import storage_id
 from torch_tpu.compile._inspection import communicates, is_dense, is_whole, must_run_in_python, require_placeholders_fit
 from torch_tpu.compile._rewrite import rewrite
 from torch_tpu.runtime.call_plans import Call
@@ -19,7 +20,7 @@ _Geometry = tuple[Sequence[int], Sequence[int], int]  # Sizes, strides and an of
 
 
 def _storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return storage_id(tensor.untyped_storage())
 
 
 def _geometry(tensor: torch.Tensor) -> _Geometry:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator
-from torch.utils import _pytree as pytree
 
+from torch_tpu._compat import HigherOrderOperator, op_schema, pytree
+from torch_tpu._compat.dispatcher import DispatchKey
 from torch_tpu.compile._inspection import communicates, must_run_in_python, require_placeholders_fit
 from torch_tpu.lowering import control_flow
 from torch_tpu.lowering.body import Body
@@ -94,7 +94,7 @@ class WhileLoop(Subgraph):
 
 def unrolled(op: HigherOrderOperator, *arguments: Any) -> Any:
     """PyTorch's own implementation, which calls the body once for each row."""
-    return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd](*arguments)
+    return op.py_kernels[DispatchKey.CompositeExplicitAutograd](*arguments)
 
 
 class Scan(Subgraph):
@@ -181,7 +181,7 @@ class RunWithRandomState(Subgraph):
         if not (recorded := self.record([state, *tensors], numbers)):
             raise RuntimeError(f"{op} is not recorded as one graph on tpu, so torch.compile cannot checkpoint it.")
         values = _fill(*recorded)
-        return values[0] if len(op._schema.returns) == 1 else values
+        return values[0] if len(op_schema(op).returns) == 1 else values
 
     def trace(self, call: Call, numbers: Sequence[int]) -> Traced:
         note: list[Any] = []

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch.utils import _pytree as pytree
 
+from torch_tpu._compat import HigherOrderOperator, OpOverload, OpOverloadPacket, op_name, pytree
 from torch_tpu.lowering.registry import RULES, aten
 from torch_tpu.runtime.capture import NotCapturable
 from torch_tpu.runtime.op_plans import PLANNERS
@@ -76,7 +75,7 @@ def must_run_in_python(module: fx.GraphModule) -> bool:
 def communicates(module: fx.GraphModule) -> bool:
     """Waiting alone does not count: a rank may wait in a graph that the others do not run."""
     ops = (node.target for node in _all_nodes(module) if isinstance(node.target, OpOverload))
-    return any(op.namespace in ("_c10d_functional", "_dtensor") and op._opname != "wait_tensor" for op in ops)
+    return any(op.namespace in ("_c10d_functional", "_dtensor") and op_name(op) != "wait_tensor" for op in ops)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

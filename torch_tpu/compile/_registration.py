@@ -1,24 +1,17 @@
 """Introduces the device to Dynamo, once something has imported it. This imports no JAX."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
-from torch._dynamo import device_interface
-from torch._dynamo.backends import registry
-from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
-from torch._higher_order_ops.map import map_impl
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op
-from torch._subclasses.fake_impls import register_op_impl
-from torch.utils import _pytree as pytree
 
-from torch_tpu import device
+from torch_tpu import _compat, device
+from torch_tpu._compat import backend_registry, device_interface, dynamo, pytree, register_op_impl
+from torch_tpu._compat.dispatcher import DispatchKey, hidden_from_dynamo
 from torch_tpu._import_hook import after_import
+from torch_tpu.compile._map_gradient import map_with_gradient
 
 Options = dict[str, Any] | None
 
@@ -38,7 +31,7 @@ def by_device(module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = 
     values = pytree.tree_leaves([inputs, [node.meta.get("example_value") for node in module.graph.nodes]])
     if any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values):
         return tpu(module, inputs, mode, options)
-    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
+    return _compat.InductorWrapper(mode, options, None)(module, inputs)
 
 
 class _Interface(device_interface.DeviceInterface):
@@ -66,8 +59,6 @@ def _share(owner: type, *names: str) -> None:
 
 
 def _refuse_inductor() -> None:
-    from torch._inductor.codegen.common import register_backend_for_device
-
     class Refusal:
         supports_caching = False
 
@@ -80,8 +71,7 @@ def _refuse_inductor() -> None:
                 'Inductor cannot compile for the tpu device. Use torch.compile(backend="tpu"), or name no backend.'
             )
 
-    refusal: Callable[..., Any] = Refusal
-    register_backend_for_device("tpu", refusal, refusal)  # type: ignore[arg-type]
+    _compat.register_backend_for_device("tpu", Refusal, Refusal)
 
 
 def _fake_result(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +82,7 @@ def _fake_result(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     return mode.fake_tensor_converter.from_meta_and_device(mode, meta_result(op, args, kwargs), args[0].device)
 
 
+@hidden_from_dynamo
 def _loop_eagerly(op: Any, *arguments: Any) -> Any:
     from torch_tpu.compile._eager_loops import run
 
@@ -99,11 +90,13 @@ def _loop_eagerly(op: Any, *arguments: Any) -> Any:
 
 
 def _register_higher_order_ops() -> None:
-    for op in (scan_op, map_impl, associative_scan_op):
-        op.py_impl(torch._C.DispatchKey.PrivateUse1)(functools.partial(_loop_eagerly, op))
+    loops = dynamo.scan_op, dynamo.map_impl, dynamo.associative_scan_op
+    for op in loops:
+        op.py_impl(DispatchKey.PrivateUse1)(functools.partial(_loop_eagerly, op))
+    dynamo.map_impl.py_impl(DispatchKey.AutogradPrivateUse1)(map_with_gradient)
     # Autocast applies to the ops of their bodies. PyTorch lets it pass only for the devices that it knows.
-    for op in (scan_op, map_impl, associative_scan_op, cond_op, while_loop_op, invoke_subgraph):
-        op.fallthrough(torch._C.DispatchKey.AutocastPrivateUse1)
+    for op in (*loops, dynamo.cond_op, dynamo.while_loop_op, dynamo.invoke_subgraph):
+        op.fallthrough(DispatchKey.AutocastPrivateUse1)
 
 
 def register() -> None:
@@ -116,7 +109,7 @@ def register() -> None:
 
     register_op_impl(_TRACED_BY_OUR_RULES.__contains__)(_fake_result)
     _register_higher_order_ops()
-    registry.register_backend(tpu, name="tpu")
-    if registry.get_default_backend() == "inductor":
-        registry.set_default_backend(by_device)
-    after_import("torch._inductor.codegen.common", _refuse_inductor)
+    backend_registry.register_backend(tpu, name="tpu")
+    if backend_registry.get_default_backend() == "inductor":
+        backend_registry.set_default_backend(by_device)
+    after_import(_compat.INDUCTOR_CODEGEN, _refuse_inductor)

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
-from torch._functorch.partitioners import must_recompute
-from torch._prims import rng_prims
-from torch._prims_common import (
-    compute_elementwise_output_logical_to_physical_perm,
-    is_non_overlapping_and_dense_or_false,
-)
 
 from torch_tpu import _C
+from torch_tpu._compat import (
+    compute_elementwise_output_logical_to_physical_perm,
+    is_non_overlapping_and_dense_or_false,
+    must_recompute,
+    rng_prims,
+)
+from torch_tpu._compat.dynamo import OutputType, ViewAndMutationMeta
 from torch_tpu.compile import _higher_order
 from torch_tpu.compile._inspection import STORAGE_OPS, has_bodies, random_device
 from torch_tpu.lowering.registry import aten

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.stateless import _reparametrize_module
 
 from torch_tpu import _C
+from torch_tpu._compat import reparametrize_module
 from torch_tpu.runtime.call_plans import Call
 from torch_tpu.runtime.capture import NotCapturable, capture
 from torch_tpu.runtime.peers import order
@@ -44,7 +44,7 @@ class Program(Subgraph):
         def run(placeholders: list[Tensor]) -> list[Tensor]:
             weights = dict(zip(self._weights, placeholders, strict=False))
             token = order.lend(placeholders.pop()) if self._communicates else contextlib.nullcontext()
-            with token, _reparametrize_module(self._model, weights, tie_weights=True):
+            with token, reparametrize_module(self._model, weights, tie_weights=True):
                 results.extend(x.contiguous() for x in self._function(*placeholders[len(weights) :]))
             return results
 

@@ -4,11 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import any_torch_dispatch_mode_on_stack
+
+from torch_tpu._compat import OpOverload, dispatcher
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -20,16 +17,16 @@ def _tensors(arguments: Sequence[Any]) -> list[torch.Tensor]:
 
 def is_traced(x: torch.Tensor) -> bool:
     """Whether the tensor stands for another under torch.compile or torch.export, and has no data."""
-    return isinstance(x, FakeTensor | FunctionalTensor)
+    return isinstance(x, dispatcher.FakeTensor | dispatcher.FunctionalTensor)
 
 
 def needs_aten_ops(arguments: Sequence[Any]) -> bool:
     """Whether something takes part in the call that knows only ATen's ops: a transform, a mode or a subclass."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if dispatcher.are_functorch_transforms_active() or dispatcher.is_forward_ad_active():
         return True
-    return any_torch_dispatch_mode_on_stack() or any(
-        torch._C._functorch.is_legacy_batchedtensor(x)
-        or (torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python) and not is_traced(x))
+    return dispatcher.any_torch_dispatch_mode_on_stack() or any(
+        dispatcher.is_legacy_batchedtensor(x)
+        or (dispatcher.dispatch_keys(x).has(dispatcher.DispatchKey.Python) and not is_traced(x))
         for x in _tensors(arguments)
     )
 
@@ -37,13 +34,14 @@ def needs_aten_ops(arguments: Sequence[Any]) -> bool:
 def replace_composite(op: OpOverload, function: Callable[..., Any]) -> None:
     """Where `function` returns NotImplemented, ATen's own composition serves, and raises its errors for bad calls."""
 
+    @dispatcher.hidden_from_dynamo
     def kernel(*arguments: Any) -> Any:
         result = NotImplemented if needs_aten_ops(arguments) else function(*arguments)
         if result is not NotImplemented:
             return result
         if any(map(is_traced, _tensors(arguments))):
             return op.decompose(*arguments)
-        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+        return dispatcher.call_composite(op, *arguments)
 
     for key in ("AutogradPrivateUse1", "PrivateUse1"):  # Inference mode passes over the first.
         _library.impl(op, kernel, key)

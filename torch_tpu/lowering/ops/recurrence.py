@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from jax import Array, lax
 from torch import Tensor
 
+from torch_tpu._compat.dispatcher import hidden_from_dynamo
 from torch_tpu.lowering.dtypes import widen
 from torch_tpu.lowering.ops.composites import needs_aten_ops
 from torch_tpu.lowering.ops.matmul import matmul
@@ -177,6 +178,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.options = inputs[7:]
 
 
+@hidden_from_dynamo
 def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     *tensors, active, hidden_gates, hiddens, memories = ctx.saved_tensors
     needed = [i for i in range(len(tensors)) if ctx.needs_input_grad[i]]
