@@ -90,13 +90,13 @@ def _loop_eagerly(op: Any, *arguments: Any) -> Any:
 
 
 def _register_higher_order_ops() -> None:
-    loops = dynamo.scan_op, dynamo.map_impl, dynamo.associative_scan_op
+    loops: list[Any] = [dynamo.scan_op, dynamo.map_impl, dynamo.associative_scan_op]
     for op in loops:
         op.py_impl(DispatchKey.PrivateUse1)(functools.partial(_loop_eagerly, op))
     dynamo.map_impl.py_impl(DispatchKey.AutogradPrivateUse1)(map_with_gradient)
     # Autocast applies to the ops of their bodies. PyTorch lets it pass only for the devices that it knows.
     for op in (*loops, dynamo.cond_op, dynamo.while_loop_op, dynamo.invoke_subgraph):
-        op.fallthrough(DispatchKey.AutocastPrivateUse1)
+        op.fallthrough(DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def register() -> None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -44,7 +44,7 @@ def return_views_of_inputs(graph: fx.Graph, metadata: ViewAndMutationMeta) -> No
     but makes a view with the same strides and offset of the input's storage, so those must be the input's.
     """
     tokens, output = len(metadata.tokens), graph.output_node()
-    inputs, outputs = graph.find_nodes(op="placeholder")[tokens:], list(output.args[0])
+    inputs, outputs = graph.find_nodes(op="placeholder")[tokens:], list(cast(Sequence[fx.Node], output.args[0]))
     new_values = dict(zip(metadata.mutated_inp_runtime_indices, outputs[tokens:], strict=False))
     for position, info in enumerate(metadata.output_info, tokens + len(new_values)):
         index = info.base_idx

@@ -73,8 +73,8 @@ def _shapes(gates: Tensor, hidden: Tensor, memory: Tensor, *_: Any, device: str 
 
 def _backward_shapes(*arguments: Any, device: str | None = None) -> tuple[Tensor, ...]:
     _, hidden, memory, gates, _, _, _, weight, projection, *_ = arguments
-    shapes = gates.shape, hidden.shape, memory.shape, weight.shape, weight.shape[:1]
-    shapes += ((0,) if projection is None else projection.shape,)
+    shapes = [gates.shape, hidden.shape, memory.shape, weight.shape, weight.shape[:1]]
+    shapes.append((0,) if projection is None else projection.shape)
     return tuple(gates.new_empty(shape, device=device) for shape in shapes)
 
 

@@ -28,7 +28,7 @@ class _Options(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """How a layer's input becomes (steps, batch, features), and how its output gets the input's form again."""
+    """How the input becomes (steps, batch, features), and how an output gets the input's form again."""
 
     batch: int
     pad: Callable[[Tensor], Tensor] = lambda x: x
@@ -61,23 +61,24 @@ def _layers(cell: str, x: Tensor, layout: _Layout, state: Any, weights: Sequence
     state = [_autocast(part) for part in (state if cell == "lstm" else [state])]
     if not _fits(cell, x, layout.batch, state, weights, options):
         return NotImplemented
-    remaining, lasts = iter(weights), []
+    lasts: list[list[Tensor]] = []
+    x, remaining = layout.pad(x), iter(weights)
     hiddens = state[0].unbind()
     memories = state[1].unbind() if cell == "lstm" else [x.new_empty(layout.batch, 0)] * len(hiddens)
     for layer in range(options.layers):
         if layer and options.dropout and options.train:
-            x = torch.dropout(x, options.dropout, True)
-        padded, outputs = layout.pad(x), []
+            x = layout.pad(torch.dropout(layout.pack(x), options.dropout, True))
+        outputs = []
         for reverse in (False, True)[: options.directions]:
             input_weight, weight = next(remaining), next(remaining)
             input_bias, bias = (next(remaining), next(remaining)) if options.has_biases else (None, None)
             projection = next(remaining) if state[0].shape[2] != state[-1].shape[2] else None
-            gates, first = F.linear(padded, input_weight, input_bias), (hiddens[len(lasts)], memories[len(lasts)])
+            gates, first = F.linear(x, input_weight, input_bias), (hiddens[len(lasts)], memories[len(lasts)])
             output, *last = RECURRENCE(gates, *first, weight, bias, projection, layout.active, cell, reverse)[:3]
             outputs.append(output)
             lasts.append(last[: len(state)])
-        x = layout.pack(torch.cat(outputs, -1) if options.bidirectional else outputs[0])
-    return x, *map(torch.stack, zip(*lasts, strict=True))
+        x = torch.cat(outputs, -1) if options.bidirectional else outputs[0]
+    return layout.pack(x), *map(torch.stack, zip(*lasts, strict=True))
 
 
 def _padded(cell: str, x: Tensor, state: Any, weights: list[Tensor], *rest: Any) -> Any:
