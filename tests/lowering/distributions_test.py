@@ -31,6 +31,12 @@ DRAWS = {
     "narrow integers": lambda x: [x.byte().random_(), x.bool().random_(), x.bfloat16().random_(), x.int().random_(5)],
     "poisson": lambda x: torch.poisson(column(x, 0, 0.5, 30, 900, 1100, 1e6)),
     "binomial": lambda x: torch.binomial(column(x, 0, 5, 5, 200, 1e4), column(x, 0.5, 0.3, 1, 0.8, 0.4)),
+    "float64 poisson": lambda x: torch.poisson(column(x.double(), 0, 0.5, 9.9, 10, 30, 1e4, 1e7, 1e12)),
+    "binomial of many trials": lambda x: torch.binomial(column(x, 9, 1e6, 1e8, 1e9), column(x, 0.5, 0.3, 0.9, 1e-9)),
+    "float64 binomial": lambda x: torch.binomial(
+        column(x.double(), 0, 5, 5, 5, 21, 200, 1e9, 1e12), column(x.double(), 0.5, 0, 0.3, 1, 0.5, 0.8, 0.3, 1 - 1e-11)
+    ),
+    "float64 multinomial": lambda x: column(x.double(), 1e-300, 0, 5e-300, 2e-300).t().multinomial(2).t(),
     "gamma": lambda x: torch._standard_gamma(column(x, 0.05, 0.7, 1, 4, 1e5)),
     "dirichlet": lambda x: torch._sample_dirichlet(column(x, 0.3, 1, 6).t()).t(),
     "multinomial": lambda x: [x.new_tensor([1, 0, 5, 2]).multinomial(SIZE, replacement=True)],
@@ -58,6 +64,22 @@ def test_randperm_shuffles_every_number():
     order = torch.randperm(SIZE, device="tpu").cpu()
     assert order.sort().values.equal(torch.arange(SIZE))
     assert abs(torch.corrcoef(torch.stack([order, torch.arange(SIZE)]).double())[0, 1]) < 5 / math.sqrt(SIZE)
+
+
+def test_multinomial_never_draws_a_weight_of_zero():
+    torch.manual_seed(0)
+    weights = torch.rand(2, 60_000) * (torch.rand(2, 60_000) < 0.3)
+    assert weights.gather(1, weights.to("tpu").multinomial(200_000, replacement=True).cpu()).all()
+
+
+def test_float64_probabilities_are_finer_than_a_float32_draw():
+    def draw(p):
+        torch.manual_seed(0)
+        return p.to("tpu").bernoulli().cpu()
+
+    torch.manual_seed(0)
+    coarse = torch.rand(SIZE, device="tpu").cpu().double()
+    assert abs(draw(coarse + 2.0**-25).mean() - 0.25) < 0.02  # A quarter of the step between two float32 draws.
 
 
 def test_rounding_never_reaches_the_end_of_the_range():

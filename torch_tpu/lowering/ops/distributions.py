@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, opmath, widen
 from torch_tpu.lowering.ops.random import checked_by, standard_normal, unit_uniform
 from torch_tpu.lowering.ops.templates import like_input
@@ -16,7 +15,7 @@ from torch_tpu.lowering.registry import Scalar, Template, aten, rule
 _FRACTION_TERMS = 400  # The beta function's continued fraction needs about the square root of its larger parameter.
 
 
-def _open_uniform(rng: Array, x: Template) -> Array:
+def open_uniform(rng: Array, x: Template) -> Array:
     """Draws from (0, 1): a 0 moves half a step up."""
     values = unit_uniform(rng, x.shape, x.dtype)
     return jnp.maximum(values, jnp.finfo(values.dtype).eps / 4)
@@ -24,17 +23,17 @@ def _open_uniform(rng: Array, x: Template) -> Array:
 
 @rule(aten.exponential, meta=like_input, check=checked_by(torch.Tensor.exponential_))
 def exponential(x: Template, rate: Scalar, *, rng: Array) -> Array:
-    return -jnp.log(_open_uniform(rng, x)) / rate
+    return -jnp.log(open_uniform(rng, x)) / rate
 
 
 @rule(aten.geometric, meta=like_input, check=checked_by(torch.Tensor.geometric_))
 def geometric(x: Template, p: Scalar, *, rng: Array) -> Array:
-    return jnp.ceil(jnp.log(_open_uniform(rng, x)) / jnp.log1p(-p))
+    return jnp.ceil(jnp.log(open_uniform(rng, x)) / jnp.log1p(-p))
 
 
 @rule(aten.cauchy, meta=like_input, check=checked_by(torch.Tensor.cauchy_))
 def cauchy(x: Template, median: Scalar, sigma: Scalar, *, rng: Array) -> Array:
-    return median + sigma * jnp.tan(jnp.pi * (_open_uniform(rng, x) - 0.5))
+    return median + sigma * jnp.tan(jnp.pi * (open_uniform(rng, x) - 0.5))
 
 
 @rule(aten.log_normal, meta=like_input, check=checked_by(torch.Tensor.log_normal_))
@@ -42,31 +41,11 @@ def log_normal(x: Template, mean: Scalar, std: Scalar, *, rng: Array) -> Array:
     return jnp.exp(standard_normal(rng, x.shape, x.dtype) * std + mean)
 
 
-def _parameters_meta(*arguments: Any) -> torch.Tensor:
+def parameters_meta(*arguments: Any) -> torch.Tensor:
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     if not all(x.is_floating_point() and x.dtype is tensors[0].dtype for x in tensors):
         raise RuntimeError(f"Expected parameters of one floating-point dtype, but got {[x.dtype for x in tensors]}")
     return torch.empty(torch.broadcast_shapes(*(x.shape for x in tensors)), dtype=tensors[0].dtype, device="meta")
-
-
-@rule(aten.poisson, meta=_parameters_meta)
-def poisson(rate: Array, _: None, *, rng: Array) -> Array:
-    fail_if(~(rate >= 0), RuntimeError, "invalid Poisson rate, expected rate to be non-negative")
-    rate = widen(rate)
-    by_rejection, by_expansion = jax.random.split(rng)
-    # JAX's test for rejection cancels in float32 at large rates, where the Cornish-Fisher expansion is the closer.
-    is_large = rate > 1000
-    z = standard_normal(by_expansion, rate.shape, rate.dtype)
-    expansion = jnp.round(rate + jnp.sqrt(rate) * z + (z * z - 1) / 6)
-    return jnp.where(
-        is_large, expansion, jax.random.poisson(by_rejection, jnp.where(is_large, 0, rate), dtype=jnp.int32)
-    )
-
-
-@rule(aten.binomial, meta=_parameters_meta)
-def binomial(count: Array, p: Array, _: None, *, rng: Array, out: Template) -> Array:
-    count, p = jnp.maximum(count, 0).astype(jnp.float32), jnp.clip(p, 0, 1).astype(jnp.float32)
-    return jax.random.binomial(rng, count, p, out.shape, jnp.float32)
 
 
 def _log_gamma_draw(rng: Array, concentration: Array) -> Array:
@@ -87,21 +66,21 @@ def _log_gamma_draw(rng: Array, concentration: Array) -> Array:
     for_boost, for_loop = jax.random.split(rng)
     start = for_loop, jnp.ones_like(d), ~((d > 0) & jnp.isfinite(d))
     cube = lax.while_loop(lambda state: ~state[2].all(), attempt, start)[1]
-    boost = jnp.log(_open_uniform(for_boost, Template(d.shape, d.dtype))) / alpha
+    boost = jnp.log(open_uniform(for_boost, Template(d.shape, d.dtype))) / alpha
     return jnp.log(d * cube) + jnp.where(alpha < 1, boost, 0)
 
 
-@rule(aten._standard_gamma, meta=_parameters_meta)
+@rule(aten._standard_gamma, meta=parameters_meta)
 def standard_gamma(concentration: Array, _: None, *, rng: Array) -> Array:
     return jnp.maximum(jnp.exp(_log_gamma_draw(rng, concentration)), float(jnp.finfo(concentration.dtype).tiny))
 
 
-@rule(aten._standard_gamma_grad, meta=_parameters_meta)
+@rule(aten._standard_gamma_grad, meta=parameters_meta)
 def standard_gamma_grad(concentration: Array, draw: Array) -> Array:
     return lax.random_gamma_grad(*jnp.broadcast_arrays(widen(concentration), widen(draw)))
 
 
-@rule(aten._sample_dirichlet, meta=_parameters_meta)
+@rule(aten._sample_dirichlet, meta=parameters_meta)
 def dirichlet(concentration: Array, _: None, *, rng: Array) -> Array:
     limits = jnp.finfo(concentration.dtype)
     shares = jax.nn.softmax(jnp.atleast_1d(_log_gamma_draw(rng, concentration))).reshape(concentration.shape)
@@ -120,7 +99,7 @@ def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
     return 1 / lax.fori_loop(0, _FRACTION_TERMS + 1, fold, jnp.ones_like(x))
 
 
-@rule(aten._dirichlet_grad, meta=_parameters_meta)
+@rule(aten._dirichlet_grad, meta=parameters_meta)
 def dirichlet_grad(x: Array, alpha: Array, total: Array) -> Array:
     """How a draw of Beta(alpha, total - alpha) moves with alpha, over 1 - x: -(dCDF / dalpha) / PDF / (1 - x)."""
     x, alpha, total = (part.astype(opmath(x.dtype)) for part in jnp.broadcast_arrays(x, alpha, total))

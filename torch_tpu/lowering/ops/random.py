@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -32,6 +33,15 @@ def unit_uniform(rng: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
         return jax.random.uniform(rng, shape, jnp.float32)
     # JAX would set a float64's bits, which a TPU cannot.
     return (jax.random.bits(rng, shape, jnp.uint64) >> 11).astype(jnp.float64) * 2.0**-53
+
+
+def _refined_uniform(rng: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """A float32 draw from [0, 1), with more digits after its last for float64. A seed picks alike in both dtypes."""
+    coarse = jax.random.uniform(rng, shape, jnp.float32)
+    if dtype != jnp.float64:
+        return coarse
+    fine = jax.random.bits(jax.random.fold_in(rng, 1), shape, jnp.uint32) >> 2
+    return coarse.astype(jnp.float64) + fine.astype(jnp.float64) * 2.0**-53
 
 
 def standard_normal(rng: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
@@ -127,7 +137,7 @@ def normal_with_spreads(mean: Scalar, std: Array, *, rng: Array, out: Template) 
 
 @rule(aten.bernoulli.p, meta=like_input, check=checked_by(torch.Tensor.bernoulli_))
 def bernoulli(x: Template, p: Scalar, *, rng: Array) -> Array:
-    return jax.random.uniform(rng, x.shape, jnp.float32) < p
+    return _refined_uniform(rng, x.shape, x.dtype) < p
 
 
 def _check_probabilities(x: torch.Tensor, p: torch.Tensor, **_: Any) -> None:
@@ -139,7 +149,7 @@ def _check_probabilities(x: torch.Tensor, p: torch.Tensor, **_: Any) -> None:
 @rule(aten.bernoulli.Tensor, meta=like_input, check=_check_probabilities)
 def bernoulli_of_each(x: Template, p: Array, *, rng: Array) -> Array:
     fail_if(~((p >= 0) & (p <= 1)), RuntimeError, "Expected every probability to be from 0 to 1")
-    return bernoulli(x, p, rng=rng)
+    return _refined_uniform(rng, x.shape, p.dtype) < p
 
 
 def _dropout_meta(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -150,7 +160,7 @@ def _dropout_meta(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]
 def dropout(x: Array, p: Scalar, train: bool | None, *, rng: Array) -> tuple[Array, Array | bool]:
     if train is False:
         return x, True
-    keep = jax.random.uniform(rng, x.shape, jnp.float32) >= p
+    keep = _refined_uniform(rng, x.shape, x.dtype) >= p
     return widen(x) * keep * jnp.where(p == 1, 0, 1 / jnp.asarray(1 - p)), keep
 
 
@@ -170,6 +180,16 @@ def _multinomial_meta(weights: torch.Tensor, count: int, replacement: bool, **_:
     return torch.empty((*weights.shape[:-1], count), dtype=torch.int64, device="meta")
 
 
+def _draw_with_replacement(rng: Array, weights: Array, count: int) -> Array:
+    totals = jnp.cumsum(weights, 1)
+    drawn = bisect(totals, (1 - unit_uniform(rng, (len(totals), count), totals.dtype)) * totals[:, -1:], right=False)
+    # XLA rounds each running total on its own, so one can rise at a weight of 0. That draw goes to a neighbour.
+    has_weight = weights > 0
+    first = has_weight.argmax(1, keepdims=True).astype(jnp.int32)
+    neighbours = lax.cummax(jnp.where(has_weight, lax.broadcasted_iota(jnp.int32, weights.shape, 1), first), 1)
+    return jnp.take_along_axis(neighbours, drawn, 1, mode="clip")
+
+
 @rule(aten.multinomial, meta=_multinomial_meta)
 def multinomial(weights: Array, count: int, replacement: bool, *, rng: Array) -> Array:
     weights = widen(weights)
@@ -177,8 +197,9 @@ def multinomial(weights: Array, count: int, replacement: bool, *, rng: Array) ->
     fail_if(invalid, RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0")
     fail_if(weights.sum(-1) == 0, RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
     if replacement and count > 1:
-        totals = jnp.cumsum(jnp.atleast_2d(weights), -1)
-        points = (1 - unit_uniform(rng, (len(totals), count), totals.dtype)) * totals[:, -1:]
-        return bisect(totals, points, right=False).reshape(*weights.shape[:-1], count)
-    scores = jnp.log(weights).astype(jnp.float32) + jax.random.gumbel(rng, weights.shape, jnp.float32)
-    return scores.argmax(-1, keepdims=True) if count == 1 else lax.top_k(scores, count)[1]
+        return _draw_with_replacement(rng, jnp.atleast_2d(weights), count).reshape(*weights.shape[:-1], count)
+    uniform = jnp.maximum(_refined_uniform(rng, weights.shape, weights.dtype), np.finfo(np.float32).tiny)
+    scores = jnp.log(weights) - jnp.log(-jnp.log(uniform))  # The largest, with Gumbel noise, are the draws.
+    if count == 1:
+        return scores.argmax(-1, keepdims=True)
+    return jnp.argsort(-scores)[..., :count] if scores.dtype == jnp.float64 else lax.top_k(scores, count)[1]
