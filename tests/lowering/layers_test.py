@@ -35,6 +35,24 @@ def test_max_pooling_breaks_ties_and_nans_as_the_cpu_does(dilation):
 
 
 @pytest.mark.parametrize(
+    ("pool", "rank"),
+    [
+        (lambda x: F.max_pool1d(x, 3, 2), 1),
+        (lambda x: F.max_pool2d(x, 3, 2, 1), 2),
+        (lambda x: F.max_pool3d(x, 2), 3),
+        (lambda x: F.adaptive_max_pool2d(x, 4), 2),
+        (lambda x: F.fractional_max_pool2d(x, 2, 3, _random_samples=x.new_full((1, 2, 2), 0.4)), 2),
+    ],
+)
+def test_max_pooling_sends_gradients_to_the_saved_indices(pool, rank):
+    def program(x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t * 0 if t.is_floating_point() else t, lambda t: t):
+            return pool(x)
+
+    assert_matches_cpu(program, randn(1, 2, *[6] * rank))
+
+
+@pytest.mark.parametrize(
     "resize",
     [
         lambda x: F.adaptive_avg_pool2d(x, (3, 4)),

@@ -12,7 +12,7 @@ from torch_tpu.lowering import strided
 from torch_tpu.lowering.context import Target, tracing
 from torch_tpu.lowering.ir import View
 from torch_tpu.lowering.module import jax_settings
-from torch_tpu.lowering.ops import matmul
+from torch_tpu.lowering.ops import matmul, pooling
 from torch_tpu.lowering.ops.linalg import lu, spectral
 
 TIGHT = {"rtol": 1e-12, "atol": 1e-12}
@@ -59,6 +59,18 @@ def test_int64_products_wrap_as_on_the_cpu(run):
 
     a, b = torch.randint(-(2**62), 2**62, (2, 3, 4)), torch.randint(-9, 9, (2, 4, 5))
     assert_close(run(products, a, b), [a @ b, a[0] @ b[0], a[0] @ b[0, :, 0], a[0, 0] @ b[0, :, 0]])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [([2], [2], [0], [1], False), ([3], [2], [1], [1], True), ([2, 3], [3, 1], [1, 0], [2, 2], True)],
+)
+def test_the_gradient_of_max_pooling(run, options):
+    x = torch.randn(2, 9, 11)
+    y, indices = torch.ops.aten.max_pool2d_with_indices(x, *options)
+    for places in (indices, indices.flip(-1)):  # The second are outside their windows.
+        actual = run(lambda grad, at: pooling.max_pool_backward(2, grad, x.numpy(), *options, at), y, places)
+        assert_close(actual, torch.ops.aten.max_pool2d_with_indices_backward(y, x, *options, places))
 
 
 @pytest.mark.parametrize("shape", [(6, 4), (4, 6)])

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import widen
 from torch_tpu.lowering.ops.arguments import require, require_floating
+from torch_tpu.lowering.ops.arithmetic import divide
 from torch_tpu.lowering.ops.pooling import NO_POSITION, first_maximum, lowest, plane_positions, scatter_to_maxima
 from torch_tpu.lowering.ops.static_gather import Taps, take
 from torch_tpu.lowering.ops.templates import empty, like_second
@@ -23,16 +24,22 @@ def _windows(old: int, new: int) -> Taps:
     index = np.arange(new)[:, None]
     first, end = index * old // new, -((index + 1) * -old // new)
     places = first + np.arange((end - first).max())
-    return Taps(np.minimum(places, end - 1), (places < end) / (end - first), ragged=True)
+    return Taps(np.minimum(places, end - 1), (places < end).astype(np.int32), ragged=True)
 
 
-def _average(x: Array, size: Sequence[int]) -> Array:
+def _sums(x: Array, size: Sequence[int]) -> Array:
     axes = tuple(range(x.ndim - len(size), x.ndim))
     if set(size) == {1}:
-        return x.mean(axes, keepdims=True)
+        return x.sum(axes, keepdims=True)
     for axis, new in zip(axes, size, strict=True):
         x = _windows(x.shape[axis], new).apply(x, axis)
     return x
+
+
+def _per_element(x: Array, shape: Sequence[int], rank: int) -> Array:
+    """Divides by the size of each window. Doing it once keeps the average of equal whole numbers exact."""
+    lengths = [_windows(old, new).weights.sum(1) for old, new in zip(shape[-rank:], x.shape[-rank:], strict=True)]
+    return divide(x, jnp.asarray(functools.reduce(np.multiply.outer, lengths), x.dtype))
 
 
 def _average_meta(rank: int, x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
@@ -45,11 +52,13 @@ def _average_meta(rank: int, x: torch.Tensor, size: Sequence[int]) -> torch.Tens
 
 
 def adaptive_avg_pool(x: Array, size: Sequence[int]) -> Array:
-    return _average(widen(x), size) if all(size) else jnp.zeros(())
+    return _per_element(_sums(widen(x), size), x.shape, len(size)) if all(size) else jnp.zeros(())
 
 
 def adaptive_avg_pool_backward(rank: int, grad: Array, x: Template) -> Array:
-    return transposed(lambda x: _average(x, grad.shape[-rank:]), x.shape, widen(grad)) if grad.size else jnp.zeros(())
+    if not grad.size:
+        return jnp.zeros(())
+    return transposed(lambda x: _sums(x, grad.shape[-rank:]), x.shape, _per_element(widen(grad), x.shape, rank))
 
 
 def _maxima(pair: Sequence[Array], axis: int) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, opmath, widen
 from torch_tpu.lowering.ops.arguments import require, require_floating
+from torch_tpu.lowering.ops.moments import first_finite, shifted_mean
 from torch_tpu.lowering.ops.templates import empty, like, like_second
 from torch_tpu.lowering.registry import Scalar, Template, aten, decomposition, rule
 
@@ -30,12 +31,13 @@ def _spread(values: Array, x: Array) -> Array:
 
 
 def _moments(x: Array) -> tuple[Array, Array]:
-    wide = widen(x)
-    mean = wide.mean(_axes(x))
+    wide, axes = widen(x), _axes(x)
+    mean = shifted_mean(wide, axes)
     if x.dtype == jnp.bfloat16:
-        # Both sums fuse into the op that makes `x`. Float32 has the digits to spare for the cancellation.
-        return mean, jnp.maximum(jnp.square(wide).mean(_axes(x)) - jnp.square(mean), 0)
-    return mean, jnp.square(wide - _spread(mean, x)).mean(_axes(x))
+        # Both sums are made in one pass. Taken about an element, they cancel no more digits than float32 can spare.
+        shifted = wide - first_finite(wide, axes)
+        return mean.reshape(-1), jnp.maximum(jnp.square(shifted).mean(axes) - jnp.square(shifted.mean(axes)), 0)
+    return mean.reshape(-1), jnp.square(wide - mean).mean(axes)
 
 
 def _inverse_deviation(variance: Array, eps: float) -> Array:
@@ -226,7 +228,8 @@ def gather_statistics(
     means, inverses = widen(means), widen(inverses)
     counts = jnp.broadcast_to(convert(counts, means.dtype).reshape(-1, 1), (len(means), 1))
     total = counts.sum()
-    mean = jnp.where(counts > 0, counts * means, 0).sum(0) / total
+    first = first_finite(means[counts.argmax(0)], [0])[0]  # As in `shifted_mean`.
+    mean = first + jnp.where(counts > 0, counts * (means - first), 0).sum(0) / total
     squares = 1 / jnp.square(inverses) - eps + jnp.square(means - mean)
     variance = jnp.where(counts > 0, counts * squares, 0).sum(0) / total
     return mean, lax.rsqrt(variance + eps), *_update((running_mean, running_var), mean, variance, total, momentum)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import is_complex, opmath, widen
 from torch_tpu.lowering.ops.reduction import Dims, axes_of
@@ -16,16 +16,33 @@ def _squared_size(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
+def first_finite(x: Array, axes: Sequence[int]) -> Array:
+    """The first element of each slice along the axes, or 0 where that is missing or not finite."""
+    shape = [1 if axis in axes or axis - x.ndim in axes else size for axis, size in enumerate(x.shape)]
+    first = lax.slice(x, [0] * x.ndim, shape) if x.size else jnp.zeros(shape, x.dtype)
+    return jnp.where(jnp.isfinite(first), first, 0)
+
+
+def shifted_mean(x: Array, axes: Sequence[int]) -> Array:
+    """A mean that is exact for equal elements. Normalising them would scale a plain mean's rounding error up."""
+    first = first_finite(x, axes)
+    return first + (x - first).mean(tuple(axes), keepdims=True)
+
+
 def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
     def spread(x: Array, dim: Dims, *, correction: float | None, keepdim: bool) -> Any:
         x, axes = widen(x), axes_of(x, dim)
         freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-        mean = x.mean(axes, keepdims=True)
-        # Adding what is left over undoes the mean's rounding, so that equal elements have no variance at all.
+        mean = shifted_mean(x, axes)
+        # Adding what is left over undoes the rounding that a first element far from the others causes.
         rest = (x - mean).mean(axes, keepdims=True)
+        # The CPU squares in float64. Dividing by a power of two keeps the squares in range, and rounds nothing.
+        largest = jnp.abs(x - mean).max(axes, keepdims=True, initial=0)
+        unit = jnp.where(largest > 2.0**40, 2.0**80, jnp.where(largest < 2.0**-40, 2.0**-80, 1)).astype(largest.dtype)
         mean = jnp.where(jnp.isfinite(rest), mean + rest, mean)
-        variance = _squared_size(x - mean).sum(axes, keepdims=keepdim) / max(freedom, 0)
-        result = jnp.sqrt(variance) if root else variance
+        variance = _squared_size((x - mean) / unit).sum(axes, keepdims=True) / max(freedom, 0)
+        result = jnp.sqrt(variance) * unit if root else variance * unit * unit
+        result = result if keepdim else result.squeeze(axes)
         return (result, mean.reshape(result.shape)) if with_mean else result
 
     return spread

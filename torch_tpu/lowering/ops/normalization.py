@@ -10,6 +10,7 @@ from jax import Array, lax
 from torch_tpu.lowering.dtypes import widen
 from torch_tpu.lowering.ops.arguments import require, require_floating
 from torch_tpu.lowering.ops.batch_norm import statistics_dtype
+from torch_tpu.lowering.ops.moments import first_finite, shifted_mean
 from torch_tpu.lowering.ops.templates import empty, like
 from torch_tpu.lowering.registry import aten, decomposition, rule
 
@@ -36,7 +37,7 @@ def layer_norm(
     x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Array, Array]:
     x, axes = widen(x), tuple(range(-len(shape), 0))
-    mean = x.mean(axes, keepdims=True)
+    mean = shifted_mean(x, axes)
     scale = lax.rsqrt(jnp.square(x - mean).mean(axes, keepdims=True) + eps)
     y = (x - mean) * scale
     y = y if weight is None else y * widen(weight)
@@ -67,7 +68,8 @@ def group_norm(
     def spread(values: Array) -> Array:
         return lax.expand_dims(jnp.repeat(values, channels // groups, 1), space)
 
-    mean = group_mean(x)
+    first = first_finite(first_finite(x, space).reshape(batch, groups, channels // groups), [2])[..., 0]
+    mean = first + group_mean(x - spread(first))  # As in `shifted_mean`.
     scale = lax.rsqrt(group_mean(jnp.square(x - spread(mean))) + eps)
     y = (x - spread(mean)) * spread(scale)
     y = y if weight is None else y * lax.expand_dims(widen(weight), (0, *space))

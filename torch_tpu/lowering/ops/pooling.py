@@ -1,6 +1,7 @@
 """Max and average pooling over windows of one size, and unpooling."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
-from jax._src.lax.windowed_reductions import _select_and_scatter
 
-from torch_tpu.lowering.context import fail_if
+from torch_tpu.lowering.context import fail_if, on_tpu
 from torch_tpu.lowering.dtypes import is_exact, widen
 from torch_tpu.lowering.ops.arguments import per_axis, require
 from torch_tpu.lowering.ops.templates import empty, like_second
@@ -20,6 +20,8 @@ from torch_tpu.lowering.ops.transposition import transposed
 from torch_tpu.lowering.registry import Template, aten, rule
 
 Ints = Sequence[int]
+
+_MAX_OVERLAPPING_WINDOWS = 27  # Those of a 3 x 3 x 3 pool with stride 1.
 
 
 class _Windows(NamedTuple):
@@ -39,6 +41,11 @@ class _Windows(NamedTuple):
         axes = zip(shape, pooled, size, stride, zeros + per_axis(pad, rank), dilation, strict=True)
         padding = tuple((p, max(0, (m - 1) * s + d * (k - 1) + 1 - n - p)) for n, m, k, s, p, d in axes)
         return cls(size, stride, padding, dilation)
+
+    @property
+    def overlaps(self) -> list[int]:
+        """Along each axis, how many windows can span one element."""
+        return [d * (k - 1) // s + 1 for k, s, d in zip(self.size, self.stride, self.dilation, strict=True)]
 
     def reduce(self, x: Any, identity: Any, combine: Any) -> Any:
         return lax.reduce_window(x, identity, combine, self.size, self.stride, self.padding, None, self.dilation)
@@ -83,16 +90,47 @@ def scatter_to_maxima(rank: int, grad: Array, shape: Ints, indices: Array) -> Ar
     return jax.vmap(scatter)(_planes(widen(grad), rank), _planes(indices.astype(jnp.int32), rank)).reshape(shape)
 
 
+def _gather_from_windows(rank: int, grad: Array, shape: Ints, indices: Array, windows: _Windows) -> Array:
+    """Each element adds up the gradients of those windows around it whose index names it."""
+    positions = plane_positions(jnp.zeros(shape), rank)
+
+    def spread(x: Array, fill: int, shifts: Ints) -> Array:
+        """Gives each element the value of the last window that starts at or before it, or of an earlier one."""
+        for axis, (shift, n, stride, (pad, _)) in enumerate(
+            zip(shifts, shape, windows.stride, windows.padding, strict=True)
+        ):
+            x, before = jnp.repeat(x, stride, axis), shift * stride - pad
+            widths = [(before, n - before - x.shape[axis], 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]
+            x = lax.pad(x, np.array(fill, x.dtype), widths)
+        return x
+
+    total = jnp.zeros(shape, grad.dtype)
+    for shifts in itertools.product(*map(range, windows.overlaps)):
+        total += jnp.where(spread(indices, -1, shifts) == positions, spread(grad, 0, shifts), 0)
+    return total
+
+
+def _are_in_windows(rank: int, shape: Ints, indices: Array, windows: _Windows) -> Array:
+    inside = jnp.bool_(True)
+    for axis, place in enumerate(jnp.unravel_index(indices, shape[-rank:]), len(shape) - rank):
+        start = lax.broadcasted_iota(jnp.int32, indices.shape, axis) * windows.stride[axis] - windows.padding[axis][0]
+        inside &= (start <= place) & (place < start + windows.overlaps[axis] * windows.stride[axis])
+    return inside.all()
+
+
 def max_pool_backward(
-    rank: int, grad: Array, x: Array, size: Ints, stride: Ints, pad: Ints, dilation: Ints, ceil: bool, indices: Array
+    rank: int, grad: Array, x: Template, size: Ints, stride: Ints, pad: Ints, dilation: Ints, ceil: bool, indices: Array
 ) -> Array:
-    """Finds the maxima of `x` again where XLA can, which costs far less than a scatter to `indices`."""
-    # The TPU compiler refuses that in 64 bits, or with no batch axis.
-    if max(dilation) > 1 or not x.size or x.dtype == jnp.float64 or x.ndim == rank + 1:
-        return scatter_to_maxima(rank, grad, x.shape, indices)
     windows = _Windows.of(rank, x.shape, grad.shape, size, stride, pad, dilation)
-    zero = jnp.zeros((), x.dtype)
-    return _select_and_scatter(x, lambda a, b: (a >= b) | ((a != a) & (b == b)), *windows[:3], grad, zero, lax.add)
+    if not on_tpu() or not x.size or math.prod(windows.overlaps) > _MAX_OVERLAPPING_WINDOWS:
+        return scatter_to_maxima(rank, grad, x.shape, indices)
+    # A TPU scatters one element at a time, so it does that only for indices that no forward pass could have given.
+    indices = indices.astype(jnp.int32)
+    return lax.cond(
+        _are_in_windows(rank, x.shape, indices, windows),
+        lambda: _gather_from_windows(rank, widen(grad), x.shape, indices, windows).astype(grad.dtype),
+        lambda: scatter_to_maxima(rank, grad, x.shape, indices).astype(grad.dtype),
+    )
 
 
 def _divisors(windows: _Windows, shape: Ints, pooled: Ints, count_pad: bool, override: int | None) -> Array | int:
