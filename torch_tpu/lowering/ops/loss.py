@@ -1,5 +1,7 @@
 """Losses whose targets or inputs must be checked. The others are PyTorch's decompositions."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +11,8 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import opmath, widen
-from torch_tpu.lowering.ops.arguments import require, require_floating
+from torch_tpu.lowering.ops.arguments import check_same_dtype, require, require_floating
+from torch_tpu.lowering.ops.blocks import map_in_blocks
 from torch_tpu.lowering.ops.templates import empty, like_second
 from torch_tpu.lowering.registry import Template, aten, rule
 
@@ -34,7 +37,14 @@ def _select(x: Array | Template, target: Array, weight: Array | None, ignore_ind
     return chosen, weights.astype(opmath(x.dtype))
 
 
-@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _check_classes(allowed: Sequence[torch.dtype], x: torch.Tensor, target: torch.Tensor, weight: Any, *_: Any) -> None:
+    require(target.dtype in allowed, f"expected scalar type Long for the target, but found {target.dtype}")
+    require_floating("nll_loss", x)
+    check_same_dtype(x, weight)
+
+
+@rule(aten.nll_loss_forward, check=functools.partial(_check_classes, (torch.int64, torch.uint8)))
+@rule(aten.nll_loss2d_forward, check=functools.partial(_check_classes, (torch.int64,)))
 def nll_loss(x: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int) -> tuple[Array, Array]:
     chosen, weights = _select(x, target, weight, ignore_index)
     losses = -jnp.where(chosen, widen(x), 0).sum(min(1, x.ndim - 1)) * weights
@@ -87,6 +97,7 @@ def _check_scores(x: torch.Tensor, target: torch.Tensor) -> None:
 def _margin_meta(x: torch.Tensor, target: torch.Tensor, p: int, margin: float, weight: Any, reduction: int) -> Any:
     require(p in (1, 2), f"only p == 1 and p == 2 supported, but got {p}")
     _check_scores(x, target)
+    check_same_dtype(x, weight)
     rows, classes = (1, 1, *x.shape)[-2:]
     require(
         target.dim() <= 1 and target.numel() == rows, f"inconsistent target size {list(target.shape)} for {rows} rows"
@@ -113,16 +124,12 @@ def _margin_losses(x: Array, target: Array, p: int, margin: float, weight: Array
     return _reduce((excess if weight is None else excess * weight.reshape(-1)[target]).mean(1), reduction)
 
 
-def _gradient(loss: Any, x: Array, grad: Array) -> Array:
-    value, pull_back = jax.vjp(loss, widen(x))
-    return pull_back(widen(grad).reshape(value.shape))[0]
-
-
 @rule(aten.multi_margin_loss_backward, meta=like_second)
 def multi_margin_loss_backward(
     grad: Array, x: Array, target: Array, p: int, margin: float, weight: Array | None, reduction: int
 ) -> Array:
-    return _gradient(lambda x: _margin_losses(x, target, p, margin, weight, reduction), x, grad)
+    value, pull_back = jax.vjp(lambda x: _margin_losses(x, target, p, margin, weight, reduction), widen(x))
+    return pull_back(widen(grad).reshape(value.shape))[0]
 
 
 def _multilabel_meta(x: torch.Tensor, target: torch.Tensor, reduction: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -132,24 +139,41 @@ def _multilabel_meta(x: torch.Tensor, target: torch.Tensor, reduction: int) -> t
     return empty(x.shape[:-1] if reduction == _NONE else (), x.dtype), empty(target.shape, x.dtype)
 
 
-def _multilabel_losses(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
-    """A row's labels end at its first -1. One that is listed twice counts twice."""
-    x, target = jnp.atleast_2d(x), jnp.atleast_2d(target)
-    classes = x.shape[1]
+def _label_counts(target: Array) -> Array:
+    """How often each row lists each class. A row's labels end at its first -1."""
+    target = jnp.atleast_2d(target)
+    classes = target.shape[1]
     fail_if((target < -1) | (target >= classes), RuntimeError, f"target is out of range for {classes} classes")
     listed = jnp.cumsum(target < 0, 1, dtype=jnp.int32) == 0
-    counts = (listed[..., None] & (target[..., None] == jnp.arange(classes))).sum(1, dtype=x.dtype)
-    excess = 1 - x[:, :, None] + x[:, None, :]
-    counted = (counts[:, :, None] > 0) & (counts[:, None, :] == 0) & (excess > 0)
-    return _reduce((jnp.where(counted, excess, 0) * counts[..., None]).sum((1, 2)) / classes, reduction), counts > 0
+    places = lax.broadcasted_iota(jnp.int32, target.shape, 0), target.astype(jnp.int32)
+    return jnp.zeros(target.shape, jnp.int32).at[places].add(listed.astype(jnp.int32), mode="drop")
+
+
+def _sum_over_pairs(term: Callable[[Array, Array], Array], x: Array, counts: Array) -> Array:
+    """For each class, the sum of `term(shortfall, count)` over its pairs of a label and a class that is not one.
+
+    The shortfall is how far the label's score is from leading by 1, and the count is the label's.
+    """
+
+    def of_class(own: tuple[Array, Array]) -> Array:
+        score, count = (part[:, None] for part in own)
+        shortfall = jnp.where(count > 0, 1 - score + x, 1 - x + score)
+        is_paired = ((count > 0) != (counts > 0)) & (shortfall > 0)
+        return jnp.where(is_paired, term(shortfall, (count + counts).astype(x.dtype)), 0).sum(1)
+
+    return map_in_blocks(of_class, (x.T, counts.T), x.size).T
 
 
 @rule(aten.multilabel_margin_loss_forward, meta=_multilabel_meta)
 def multilabel_margin_loss(x: Array, target: Array, reduction: int, *, out: Any) -> tuple[Array, Array]:
-    losses, is_target = _multilabel_losses(widen(x), target, reduction)
-    return losses.reshape(out[0].shape), is_target.reshape(target.shape)
+    x, counts = jnp.atleast_2d(widen(x)), _label_counts(target)
+    losses = jnp.where(counts > 0, _sum_over_pairs(jnp.multiply, x, counts), 0).mean(1)
+    return _reduce(losses, reduction).reshape(out[0].shape), (counts > 0).reshape(target.shape)
 
 
 @rule(aten.multilabel_margin_loss_backward, meta=like_second)
 def multilabel_margin_loss_backward(grad: Array, x: Array, target: Array, reduction: int, is_target: Template) -> Array:
-    return _gradient(lambda x: _multilabel_losses(x, target, reduction)[0], x, grad)
+    scores, counts = jnp.atleast_2d(widen(x)), _label_counts(target)
+    pairs = _sum_over_pairs(lambda _, count: count, scores, counts)
+    share = widen(grad).reshape(-1, 1) / (scores.size if reduction == _MEAN else scores.shape[1])
+    return (jnp.where(counts > 0, -pairs, pairs) * share).reshape(x.shape)

@@ -1,6 +1,8 @@
 """Matrix products."""
 
 import functools
+import itertools
+import math
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from jax import Array, lax
 from torch_tpu.lowering.context import on_tpu
 from torch_tpu.lowering.dtypes import convert, is_complex, opmath, widen
 from torch_tpu.lowering.ops.arguments import check_same_dtype
+from torch_tpu.lowering.ops.blocks import BLOCK_ELEMENTS, map_in_blocks
 from torch_tpu.lowering.registry import Promotion, Scalar, aten, rule
 
 
@@ -121,6 +124,31 @@ def _trilinear_meta(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, *dimensio
     return torch.empty(sizes, dtype=a.dtype, device="meta")
 
 
+def _contract(arrays: Sequence[Array], operands: Sequence[str], held: str, precision: lax.Precision) -> Array:
+    """An einsum of three arrays. The product of two may be far larger than any of them, so it is made in blocks."""
+
+    def einsum(arrays: Sequence[Array], dropped: str = "") -> Array:
+        formula = f"{','.join(operands)}->{held}".replace(dropped, "")
+        return jnp.einsum(formula, *arrays, precision=precision, preferred_element_type=opmath(arrays[0].dtype))
+
+    axes = [pair for x, letters in zip(arrays, operands, strict=True) for pair in zip(letters, x.shape, strict=True)]
+    sizes = dict(sorted(axes, key=lambda pair: pair[1]))  # A size of 1 is broadcast.
+    if not held or not all(x.size for x in arrays):
+        return einsum(arrays)
+    mapped = max(held, key=sizes.__getitem__)
+
+    def of_row(i: Array) -> Array:
+        pairs = zip(arrays, operands, strict=True)
+        return einsum([jnp.take(x, i, at.index(mapped), mode="clip") if mapped in at else x for x, at in pairs], mapped)
+
+    # The product of two arrays keeps the dimensions that the third or the result has. The best order keeps the least.
+    kept = [set(a + b) & set(c + held) - {mapped} for a, b, c in itertools.permutations(operands)]
+    elements = min(math.prod(sizes[letter] for letter in letters) for letters in kept)
+    if elements * sizes[mapped] <= BLOCK_ELEMENTS:
+        return einsum(arrays)
+    return jnp.moveaxis(map_in_blocks(of_row, lax.iota(jnp.int32, sizes[mapped]), elements), 0, held.index(mapped))
+
+
 @rule(aten._trilinear, meta=_trilinear_meta)
 def trilinear(
     a: Array,
@@ -145,7 +173,5 @@ def trilinear(
 
     operands = [without(dims) for dims in (expand_a, expand_b, expand_c)]
     held = "".join(letter for letter in without(summed) if letter in "".join(operands))
-    result = jnp.einsum(
-        f"{','.join(operands)}->{held}", a, b, c, precision=passes(a, precision), preferred_element_type=opmath(a.dtype)
-    )
+    result = _contract((a, b, c), operands, held, passes(a, precision))
     return jnp.expand_dims(result, [i for i, letter in enumerate(without(summed)) if letter not in held])

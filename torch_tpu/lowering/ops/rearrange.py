@@ -8,13 +8,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert
 from torch_tpu.lowering.ops.arguments import check_integer_fill
-from torch_tpu.lowering.registry import Number, Scalar, Template, aten, kernel, rule
-
-
-@rule(aten.cat)
-def cat(tensors: Sequence[Array], dim: int, *, out: Template) -> Array:
-    # An empty vector may stand among tensors of any rank.
-    return jnp.concatenate([convert(x, out.dtype) for x in tensors if x.size], dim)
+from torch_tpu.lowering.registry import Number, Scalar, aten, kernel, rule
 
 
 @rule(aten.flip)

@@ -16,7 +16,7 @@ from torch_tpu.lowering.registry import Template, aten, decomposition, rule, rul
 Dims = int | Sequence[int] | None
 
 
-def axes_of(x: Array, dim: Dims) -> tuple[int, ...]:
+def axes_of(x: Array | Template, dim: Dims) -> tuple[int, ...]:
     """No dims, or an empty list, stand for all. A 0-d tensor accepts dim 0, and has none."""
     dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     return tuple(d % x.ndim for d in dims) if x.ndim else ()
