@@ -3,5 +3,8 @@
 import importlib
 import pkgutil
 
+from torch_tpu.lowering.ops import refused_dtypes
+
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
+refused_dtypes.add_checks()
