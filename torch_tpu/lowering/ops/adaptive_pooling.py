@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import widen
 from torch_tpu.lowering.ops.arguments import require, require_floating
-from torch_tpu.lowering.ops.arithmetic import divide
 from torch_tpu.lowering.ops.pooling import NO_POSITION, first_maximum, lowest, plane_positions, scatter_to_maxima
 from torch_tpu.lowering.ops.static_gather import Taps, take
 from torch_tpu.lowering.ops.templates import empty, like_second
@@ -39,7 +38,7 @@ def _sums(x: Array, size: Sequence[int]) -> Array:
 def _per_element(x: Array, shape: Sequence[int], rank: int) -> Array:
     """Divides by the size of each window. Doing it once keeps the average of equal whole numbers exact."""
     lengths = [_windows(old, new).weights.sum(1) for old, new in zip(shape[-rank:], x.shape[-rank:], strict=True)]
-    return divide(x, jnp.asarray(functools.reduce(np.multiply.outer, lengths), x.dtype))
+    return x / jnp.asarray(functools.reduce(np.multiply.outer, lengths), x.dtype)
 
 
 def _average_meta(rank: int, x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
-from torch._prims_common import suggest_memory_format
 
+from torch_tpu._compat import suggest_memory_format
 from torch_tpu.lowering.dtypes import convert
 from torch_tpu.lowering.ops.templates import like_input
 from torch_tpu.lowering.registry import Template, aten, define, kernel, rule

@@ -10,7 +10,6 @@ from jax import Array
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, widen
-from torch_tpu.lowering.ops.arithmetic import divide
 from torch_tpu.lowering.ops.factories import evenly_spaced
 from torch_tpu.lowering.ops.indexing import position_dtype
 from torch_tpu.lowering.ops.searching import bisect
@@ -47,7 +46,7 @@ def histc(x: Array, bins: int, low: Scalar, high: Scalar) -> Array:
         RuntimeError,
         "the range is not finite, or not in order",
     )
-    places = jnp.minimum(divide((values - low) * bins, high - low).astype(jnp.int32), bins - 1)
+    places = jnp.minimum(((values - low) * bins / (high - low)).astype(jnp.int32), bins - 1)
     places = jnp.where((values >= low) & (values <= high), places, bins)
     return jnp.zeros(bins, position_dtype(x.size)).at[places].add(1, mode="drop")
 

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
-from torch._ops import OpOverload
 
+from torch_tpu._compat import OpOverload
 from torch_tpu.lowering import strided
 from torch_tpu.lowering.dtypes import convert, opmath, widen
 from torch_tpu.lowering.ir import View

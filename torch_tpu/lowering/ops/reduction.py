@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from torch_tpu.lowering.dtypes import convert, is_exact, widen
-from torch_tpu.lowering.ops.arithmetic import divide
 from torch_tpu.lowering.registry import Template, aten, decomposition, rule, rules
 
 Dims = int | Sequence[int] | None
@@ -31,7 +30,7 @@ def _accumulating(reduce: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _mean(x: Array, axes: Sequence[int], dtype: DTypeLike) -> Array:
-    return divide(x.sum(axes, dtype), math.prod(x.shape[axis] for axis in axes))
+    return x.sum(axes, dtype) / math.prod(x.shape[axis] for axis in axes)
 
 
 def _selecting(reduce: Callable[..., Array]) -> Callable[..., Array]:

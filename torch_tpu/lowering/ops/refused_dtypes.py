@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._decomp
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from torch_tpu._compat import ELEMENTWISE_TYPE_PROMOTION_KIND, OpOverload, decomposition_table, elementwise_dtypes
+from torch_tpu._compat.dispatcher import DispatchKey
 from torch_tpu.lowering.ops.arguments import check_same_dtype, require
 from torch_tpu.lowering.registry import DECOMPOSITIONS, RULES, aten
 
@@ -118,10 +118,10 @@ def _after(check: Callable[..., None], function: Callable[..., Any] | None) -> C
     return functools.wraps(function)(checked) if function else checked
 
 
-def _default_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
+def _default_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     """PyTorch's own, if that is what serves the op. A variant or a composite calls another op, which has the check."""
-    keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutograd
-    function = torch._decomp.decomposition_table.get(op)
+    keys = DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd
+    function = decomposition_table.get(op)
     return None if not function or op._schema.is_mutable or any(map(op.has_kernel_for_dispatch_key, keys)) else function
 
 
