@@ -67,8 +67,7 @@ def evenly_spaced(start: Array, end: Array, count: int) -> Array:
     if count == 1:
         return start[None]
     position = jnp.arange(count, dtype=start.real.dtype)
-    # XLA would multiply by a constant's rounded reciprocal.
-    step = (end - start) / jnp.where(jnp.isnan(start), start, count - 1)
+    step = (end - start) / (count - 1)
     return jnp.where(position < count // 2, start + step * position, end - step * (count - 1 - position))
 
 
