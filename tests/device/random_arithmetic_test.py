@@ -4,6 +4,7 @@ Hypothesis draws a batch of programs, which run in one launch. Run it with an em
 its optimiser on does LLVM fuse a product with a sum.
 """
 
+import contextlib
 import math
 import os
 
@@ -113,6 +114,16 @@ def run(inputs, steps, call=lambda name, x, y: ALL_FUNCTIONS[name](x, y)):
     return values[-1]
 
 
+@contextlib.contextmanager
+def flushing_subnormals(flush):
+    torch.set_flush_denormal(flush)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(not flush)
+
+
+@flushing_subnormals(False)  # The CPU's functions need subnormals for their own steps.
 def call_alone(name, x, y):
     """A function's result from a program of its own on the device, once that is found to be near the CPU's."""
     shape = x.shape
@@ -136,11 +147,8 @@ def call_alone(name, x, y):
 
 
 def check(actual, inputs, steps, owned):
-    torch.set_flush_denormal(True)  # As XLA does.
-    try:
+    with flushing_subnormals(True):  # As XLA does.
         actual, expected = actual[owned], run(inputs, steps, call_alone)[owned]
-    finally:
-        torch.set_flush_denormal(False)
     assert actual.dtype == expected.dtype
     if actual.is_complex():
         actual, expected = (torch.view_as_real(x) + 0 for x in (actual, expected))

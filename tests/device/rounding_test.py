@@ -50,6 +50,7 @@ EXACT = {
     "scatter and sum": lambda x, big, special: scattered(big, x),
     "narrow and widen": lambda x, big, special: x.bfloat16().float() + big.half().float(),
     "complex product": lambda x, big, special: (torch.complex(x, x.flip(0)) * torch.complex(x, -x.flip(0))).imag,
+    "complex sum and difference": lambda x, big, special: (x + big.cfloat()) - big.cfloat(),
 }
 # XLA's shortcuts would make these finite where they are not, or the reverse.
 SATURATING = {
@@ -113,6 +114,12 @@ def test_numbers_are_rounded_where_the_cpu_rounds_them(dtype):
 
 def test_silu_is_not_zero_where_only_the_sigmoid_underflows():
     assert_matches_cpu(F.silu, torch.tensor([-88.0, -87.5]), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_and_its_gradient_in_the_tails(approximate):
+    x = torch.tensor([-1e10, -30, -3, -0.5, 0, 1e-20, 2, 30, 1e10], requires_grad=True)
+    assert_matches_cpu(lambda x: F.gelu(x, approximate=approximate), x)
 
 
 def test_fused_adam_without_momentum_forgets_a_large_gradient():

@@ -34,6 +34,7 @@ _ARITHMETIC: dict[str, tuple[tuple[Origins, Origins], Origins]] = {
     "remainder": ((CONSTANT, CONSTANT), 0),
 } | dict.fromkeys(["sqrt", *_FUNCTIONS.split()], ((_ARGUMENT, _ARGUMENT), FUNCTION))
 _CHLO = ((_ARGUMENT,) * 3, _ANY & ~(SCATTER | CONSTANT | BROADCAST))  # XLA expands these ops into arithmetic.
+_BY_PARTS = ("stablehlo.add", "stablehlo.subtract", "stablehlo.multiply")
 _CONTROL_FLOW = ("while", "case", "if")
 # XLA:CPU gives a longer sum to a library, for which it would store a whole array of ones. Its order is open anyway.
 _SHORT_SUM = 32
@@ -117,8 +118,8 @@ class _Analysis:
             if (left | right) & ONE:  # Such as the `alpha` of most sums. XLA drops it.
                 return right if left & ONE else left
             self._hide(op, 0, left & right & FUNCTION)
-            if _is_complex(op.result):
-                self.hidden.setdefault(op, [0, 0])
+        if op.name in _BY_PARTS and _is_complex(op.result):
+            self.hidden.setdefault(op, [0, 0])
         for position, origins in enumerate(operands):
             self._hide(op, position, origins & unsafe[position])
         return result | functools.reduce(operator.and_, operands, BROADCAST)
@@ -204,7 +205,7 @@ def _not_a_broadcast(divisor: Any, dividend: Any, dividend_origins: Origins) -> 
     A product of two broadcasts is a broadcast again. So this selects on something that varies along every dimension.
     """
     shape, int32 = divisor.type.shape, ir.IntegerType.get_signless(32)
-    if math.prod(shape) <= 1 or _is_complex(divisor):
+    if math.prod(shape) <= 1:
         return divisor
     unequal = stablehlo.ComparisonDirectionAttr.get("NE")
     if not dividend_origins & BROADCAST:  # Only a NaN is unequal to itself, and its quotient is NaN by any divisor.
@@ -214,9 +215,12 @@ def _not_a_broadcast(divisor: Any, dividend: Any, dividend_origins: Origins) -> 
     return stablehlo.select(always, divisor, dividend)
 
 
-def _product_by_parts(left: Any, right: Any) -> Any:
-    """XLA's own complex product fuses its real ones with their sums, so that `z * conj(z)` is not real."""
-    a, b, c, d = (part(value) for value in (left, right) for part in (stablehlo.real, stablehlo.imag))
+def _by_parts(op: Any) -> Any:
+    """A complex op as real ones. XLA takes `(z + w) - w` for `z`, and its own `z * conj(z)` is not quite real."""
+    a, b, c, d = (part(value) for value in op.operands for part in (stablehlo.real, stablehlo.imag))
+    if op.name != "stablehlo.multiply":
+        combine = stablehlo.add if op.name == "stablehlo.add" else stablehlo.subtract
+        return stablehlo.complex(combine(a, c), combine(b, d))
     ac, bd, ad, bc = (_times_hidden_one(stablehlo.multiply(*pair)) for pair in ((a, c), (b, d), (a, d), (b, c)))
     return stablehlo.complex(stablehlo.subtract(ac, bd), stablehlo.add(ad, bc))
 
@@ -227,8 +231,8 @@ def _rewrite(op: Any, hidden: Sequence[Origins]) -> None:
             op.operands[position] = _times_hidden_one(op.operands[position])
     if op.name == "stablehlo.divide" and hidden[1] & BROADCAST:
         op.operands[1] = _not_a_broadcast(op.operands[1], op.operands[0], hidden[0])
-    elif op.name == "stablehlo.multiply" and _is_complex(op.result):
-        op.result.replace_all_uses_with(_product_by_parts(*op.operands))
+    elif op.name in _BY_PARTS and _is_complex(op.result):
+        op.result.replace_all_uses_with(_by_parts(op))
         op.erase()
 
 

@@ -1,5 +1,6 @@
 """Activations that have no decomposition, or whose decomposition would be slow or take a number as a constant."""
 
+import math
 from typing import Any
 
 import jax
@@ -26,11 +27,29 @@ def _check_gelu(x: torch.Tensor, *, approximate: str) -> None:
     _check_floating(x)
 
 
+_SLOPE = math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _SLOPE
+
+
+def _gelu_tanh(x: Array) -> Array:
+    return jnp.tanh(x * (_SLOPE + _CUBIC * (x * x)))
+
+
 @rule(aten.gelu, promote=Promotion.OPMATH, check=_check_gelu)
 def gelu(x: Array, *, approximate: str) -> Array:
+    return 0.5 * x * (1 + (_gelu_tanh(x) if approximate == "tanh" else jax.lax.erf(x * 0.5**0.5)))
+
+
+def _check_gelu_backward(grad: torch.Tensor, x: torch.Tensor, *, approximate: str) -> None:
+    _check_gelu(x, approximate=approximate)
+
+
+@rule(aten.gelu_backward, promote=Promotion.OPMATH, check=_check_gelu_backward)
+def gelu_backward(grad: Array, x: Array, *, approximate: str) -> Array:
     if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+        tanh = _gelu_tanh(x)
+        return grad * (0.5 * (1 + tanh + x * (1 - tanh * tanh) * (_SLOPE + 3 * _CUBIC * (x * x))))
+    return grad * (0.5 * (1 + jax.lax.erf(x * 0.5**0.5) + x * _SLOPE * jnp.exp(-0.5 * (x * x))))
 
 
 @rule(aten._softmax, check=_check_floating)
