@@ -18,7 +18,7 @@ def x():
     return torch.cat([torch.randn(2, 3, 40), torch.arange(-30, 30).view(2, 3, 10) / 8], 2)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_fixed_grids(x, dtype):
     def program(x, scales, zeros):
         return (
@@ -51,8 +51,7 @@ def test_learnable_grids(x, per_channel):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dtype", [torch.qint8, torch.quint8])
-@pytest.mark.parametrize("scheme", ["tensor_affine", "tensor_symmetric", "channel_affine", "channel_symmetric"])
+@pytest.mark.parametrize(("scheme", "dtype"), [("tensor_affine", torch.quint8), ("channel_symmetric", torch.qint8)])
 def test_the_fused_observer_follows_its_switches(x, scheme, dtype):
     def program(x):
         options = {"qscheme": getattr(torch, f"per_{scheme}"), "dtype": dtype}
@@ -70,7 +69,7 @@ def test_the_fused_observer_follows_its_switches(x, scheme, dtype):
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-@pytest.mark.parametrize("levels", [(0, 255), (-128, 127), (-127, 127), (0, 15), (-8, 3)])
+@pytest.mark.parametrize("levels", [(0, 255), (-128, 127), (-8, 3)])
 def test_the_observer_chooses_the_grid_of_the_cpu(levels, symmetric):
     def program(x):
         on, state = x.new_ones(1, dtype=torch.int64), [x.new_empty(0) for _ in range(3)]

@@ -61,6 +61,15 @@ def test_bilinear_in_blocks():
     assert_matches_cpu(F.bilinear, *leaves)
 
 
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_embedding_bag_in_blocks(mode):
+    def program(weight, rows, factors):
+        return F.embedding_bag(rows, weight, mode=mode, per_sample_weights=factors, padding_idx=3)
+
+    factors = data(7, 700).double().requires_grad_() if mode == "sum" else None
+    assert_matches_cpu(program, data(100, 1000).double().requires_grad_(), (data(7, 700) * 8).long().abs(), factors)
+
+
 def test_multilabel_margin_loss_in_blocks():
     x, labels = data(3, 1000).double().requires_grad_(), (data(3, 1000) * 8).long().abs() - 1
     assert_matches_cpu(F.multilabel_margin_loss, x, labels)
@@ -73,6 +82,7 @@ def test_multilabel_margin_loss_in_blocks():
         (lambda x: F.pdist(x, 3), (1024, 256)),
         (lambda x: F.bilinear(x, x, x[:128, :, None] * x[0]), (16384, 128)),
         (lambda x: F.multilabel_margin_loss(x, x.long()), (16, 4096)),
+        (lambda x: F.embedding_bag(x.long(), x, mode="sum", per_sample_weights=x), (1024, 512)),
         (lambda x: x.unfold(1, 2048, 1).sum(-1), (4, 33_000)),
     ],
 )

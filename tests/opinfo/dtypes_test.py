@@ -18,7 +18,7 @@ KINDS = (torch.bool, torch.uint8, torch.int64, torch.complex64)
 # The known differences, as patterns of what the test would report, each with its reason.
 KNOWN = {
     r"histc.*int.* does not raise": "As on a GPU: mixture-of-experts models count their tokens with it.",
-    r"convolution.*uint8.* does not raise": "The CPU lacks bytes only in some of its kernels.",
+    r"(convolution.*uint8|index_reduce.*complex).* does not raise": "The CPU lacks the dtype only for some shapes.",
     r"linspace.Tensor.*complex.* does not raise": "The imaginary part of an end is dropped, as `Tensor.to` drops it.",
     r"(kthvalue|mode).* raises": "The CPU copies a tensor of no dimensions before it looks at the dtype.",
     r"(convolution|linalg_solve_triangular|_histogramdd_bin_edges).* raises": "The CPU lets some mixed dtypes pass.",

@@ -15,8 +15,10 @@ ELEMENTS = 1 << 22
 MOST_TIMES_THE_ARGUMENTS = 16
 ALWAYS_ALLOWED = 64 << 20
 
-# Entries whose composite in PyTorch stores as much on every device.
-EXPECTED = {}
+# PyTorch's gradients of these loop over a matrix's columns, which would be thousands of ops to compile.
+FORWARD_ONLY = ("ormqr", "linalg.householder_product")
+# These would give thousands of tensors.
+RESULT_PER_ROW = ("split", "unsafe_split", "unbind", "unbind_copy")
 
 
 def _enlargements(values):
@@ -47,9 +49,10 @@ def _large_call(name):
     def call(args, kwargs):
         return entry.op(*args, **kwargs)
 
+    has_gradients = applies(name, "gradient") and name not in FORWARD_ONLY
     for values in samples[:3]:
         for large in _enlargements(values):
-            for function in (with_gradients(call), call) if applies(name, "gradient") else (call,):
+            for function in (with_gradients(call), call) if has_gradients else (call,):
                 with contextlib.suppress(Exception):  # The sizes no longer fit together, or the op reads its data.
                     return record(function, *large), [list(x.shape) for x in tensors_in(large)]
     return None, None
@@ -57,7 +60,7 @@ def _large_call(name):
 
 @pytest.mark.manual
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name in ENTRIES if applies(name, "float32") and name not in EXPECTED])
+@pytest.mark.parametrize("name", [name for name in ENTRIES if applies(name, "float32") and name not in RESULT_PER_ROW])
 def test_temporaries_are_in_proportion(name):
     body, shapes = _large_call(name)
     if body is None:

@@ -1,6 +1,6 @@
 """Embeddings that are pooled by bag, and the limit on an embedding's norm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ import torch
 from jax import Array
 
 from torch_tpu.lowering.context import fail_if
-from torch_tpu.lowering.dtypes import widen
+from torch_tpu.lowering.dtypes import opmath, widen
 from torch_tpu.lowering.ops.arguments import require, require_floating
+from torch_tpu.lowering.ops.blocks import fold_in_blocks, map_in_blocks
 from torch_tpu.lowering.ops.indexing import checked_index
 from torch_tpu.lowering.ops.templates import empty, like
 from torch_tpu.lowering.registry import Template, aten, decomposition, rule
@@ -66,20 +67,30 @@ def embedding_bag(
     rows = checked_index(indices.reshape(-1), len(weight), RuntimeError)
     # An index past the last offset gets the bag `count`, which the segment ops drop.
     bags = jnp.cumsum(jnp.zeros(length, jnp.int32).at[offsets[1:].astype(jnp.int32)].add(1, mode="drop"))
-    counted = (rows != padding_idx)[:, None]
-    values = widen(weight.at[rows].get(mode="promise_in_bounds"))
+    counted = rows != padding_idx
+    sizes = jax.ops.segment_sum(counted.astype(jnp.int32), bags, count, indices_are_sorted=True)[:, None]
 
-    def pool(reduction: Any, x: Array) -> Array:
-        return reduction(x, bags, count, indices_are_sorted=True)
+    def pool(method: str, identity: Array, term: Callable[[Array, Array], Array]) -> Array:
+        """Reduces `term(embeddings, positions)` by bag, with a method of `Array.at`."""
 
-    sizes = pool(jax.ops.segment_sum, counted.astype(jnp.int32))
+        def add_block(total: Array, at: Array) -> Array:
+            terms = term(widen(weight.at[rows[at]].get(mode="promise_in_bounds")), at[:, None])
+            terms = jnp.where(counted[at, None], terms, identity)
+            return getattr(total.at[bags[at]], method)(terms, indices_are_sorted=True, mode="drop")
+
+        positions = jnp.arange(length, dtype=jnp.int32)
+        return fold_in_blocks(add_block, jnp.full(out[0].shape, identity), [positions], weight.shape[1])
+
+    zero = jnp.zeros((), opmath(weight.dtype))
     if mode == _MAX:
-        maxima = pool(jax.ops.segment_max, jnp.where(counted, values, -jnp.inf))
-        is_maximum = counted & ((values == maxima[bags]) | jnp.isnan(values))
-        first = pool(jax.ops.segment_min, jnp.where(is_maximum, jnp.arange(length, dtype=jnp.int32)[:, None], length))
+        maxima = pool("max", zero - jnp.inf, lambda x, _: x)
+
+        def if_maximum(x: Array, at: Array) -> Array:
+            return jnp.where((x == maxima[bags[at[:, 0]]]) | jnp.isnan(x), at, length)
+
+        first = pool("min", jnp.int32(length), if_maximum)
         return jnp.where(sizes > 0, maxima, 0), bags, sizes[:, 0], jnp.where(sizes > 0, rows[first], 0)
-    values = values if factors is None else values * factors[:, None]
-    totals = pool(jax.ops.segment_sum, jnp.where(counted, values, 0))
+    totals = pool("add", zero, lambda x, at: x if factors is None else x * factors[at])
     return totals / jnp.maximum(sizes, 1) if mode == _MEAN else totals, bags, sizes[:, 0], sizes[:, 0]
 
 
@@ -107,11 +118,15 @@ def embedding_bag_backward(
     if mode == _MAX:
         columns = jnp.arange(grad.shape[1], dtype=jnp.int32)
         return result.at[maxima.astype(jnp.int32), columns].add(jnp.where(sizes[:, None] > 0, grad, 0))
-    grad = _of_bags(grad / jnp.maximum(sizes, 1).astype(grad.dtype)[:, None] if mode == _MEAN else grad, bags)
-    grad = grad if factors is None else grad * factors[:, None]
-    if scale_grad_by_freq:
-        grad = grad / jnp.zeros(count, grad.dtype).at[rows].add(1)[rows, None]
-    return result.at[rows].add(jnp.where(rows[:, None] == padding_idx, 0, grad))
+    grad = grad / jnp.maximum(sizes, 1).astype(grad.dtype)[:, None] if mode == _MEAN else grad
+    uses = jnp.zeros(count, grad.dtype).at[rows].add(1)
+
+    def add_block(total: Array, rows: Array, bags: Array, factors: Array | None = None) -> Array:
+        terms = _of_bags(grad, bags) if factors is None else _of_bags(grad, bags) * factors[:, None]
+        terms = terms / uses[rows, None] if scale_grad_by_freq else terms
+        return total.at[rows].add(jnp.where(rows[:, None] == padding_idx, 0, terms))
+
+    return fold_in_blocks(add_block, result, [x for x in (rows, bags, factors) if x is not None], grad.shape[1])
 
 
 @decomposition(aten._embedding_bag_backward)
@@ -130,7 +145,10 @@ def factors_backward(
     if not grad.size:
         return 0
     rows = indices.reshape(-1).astype(jnp.int32)
-    return jnp.where(rows == padding_idx, 0, (_of_bags(widen(grad), bags) * widen(weight[rows])).sum(1))
+    products = map_in_blocks(
+        lambda at: (_of_bags(widen(grad), at[0]) * widen(weight[at[1]])).sum(), (bags, rows), grad.shape[1]
+    )
+    return jnp.where(rows == padding_idx, 0, products)
 
 
 def _check_renorm(weight: Tensor, indices: Tensor, *_: Any) -> None:

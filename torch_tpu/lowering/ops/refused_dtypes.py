@@ -28,7 +28,7 @@ _OF_INPUT = {
         abs addbmm addmm addmv baddbmm bmm ceil dot floor kthvalue median mm mv nanmedian trace trunc vdot _trilinear
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     """,
-    _COMPLEX: "amax amin aminmax erf index_reduce logit max min",
+    _COMPLEX: "amax amin aminmax erf logit max min",
     _BOOL | _COMPLEX: """
         max_pool2d_with_indices max_pool3d_with_indices relu round.default threshold
     """,
