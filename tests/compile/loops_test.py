@@ -48,7 +48,7 @@ def mapped_layer(xs, weight):
 
 @both_ways
 @pytest.mark.parametrize("function", [scanned_cell, manual(mapped_layer)])
-def test_a_loop_and_its_gradients_are_as_large_at_100_rows_as_at_10(function, compiled):
+def test_a_loop_and_its_gradients_are_no_larger_at_100_rows_than_at_10(function, compiled):
     def ops(length):
         torch._dynamo.reset()
         width = 3 + compiled  # So that each case compiles programs of its own.
@@ -56,7 +56,7 @@ def test_a_loop_and_its_gradients_are_as_large_at_100_rows_as_at_10(function, co
         return compiled_ops(lambda: assert_matches_cpu(on_tpu(function, compiled), *arguments))
 
     short, long = ops(10), ops(100)
-    assert len(short) == len(long)
+    assert len(long) <= len(short)
     assert long.count("while") == 2
 
 

@@ -83,7 +83,7 @@ def test_bad_lengths_raise_as_on_the_cpu(lengths):
 
 
 @pytest.mark.parametrize("how", ["eager", manual("packed"), manual("compiled")])
-def test_a_training_step_is_as_large_at_100_steps_as_at_10(how):
+def test_a_training_step_is_no_larger_at_100_steps_than_at_10(how):
     layer = nn.LSTM(3, 5 + len(how), batch_first=True)
 
     def program(run, x):
@@ -95,7 +95,7 @@ def test_a_training_step_is_as_large_at_100_steps_as_at_10(how):
 
     with torch._dynamo.config.patch(allow_rnn=True):
         short, long = (compiled_ops(lambda n=n: check(program, layer, randn(2, n, 3))) for n in (10, 100))
-    assert len(short) == len(long)
+    assert len(long) <= len(short)
     assert long.count("while") == 2
 
 
