@@ -57,7 +57,8 @@ def _is_one(constant: Any) -> bool:
     kind = constant.result.type
     if kind.rank or not isinstance(kind.element_type, ir.IntegerType | ir.FloatType):
         return False
-    return ir.DenseElementsAttr(constant.attributes["value"]).get_splat_value().value == 1
+    number: Any = ir.DenseElementsAttr(constant.attributes["value"]).get_splat_value()
+    return number.value == 1
 
 
 def _sums_one_term(dot: Any) -> bool:
