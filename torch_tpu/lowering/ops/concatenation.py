@@ -48,7 +48,7 @@ def _runs(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[list[torch.Tensor],
     step, shared = 0, None
     for x in tensors:
         layout = x.untyped_storage(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
-        gap = x.storage_offset() - run[-1].storage_offset() if run else 0
+        gap = int(x.storage_offset() - run[-1].storage_offset()) if run else 0
         if run and (layout != shared or (len(run) > 1 and gap != step)):
             yield run, step
             run = []

@@ -181,7 +181,7 @@ def _observer_meta(x: Tensor, observe: Tensor, enabled: Tensor, *rest: Any) -> t
     require(low < high, f"`quant_min` should be less than `quant_max`, but got {low} and {high}")
     if per_row:
         require(axis == 0, f"Per-channel fused_moving_avg_obs_fake_quant is only supported on axis == 0, not {axis}")
-        _check_channels(x, *state[2:], axis)
+        _check_channels(x, state[2], state[3], axis)
     count, sizes = x.size(axis) if per_row else 1, [tensor.numel() for tensor in state]
     require(set(sizes) == {count}, f"Expected a running range, scale and zero point of {count} elements: {sizes}")
     return _meta(x, low, high)

@@ -73,7 +73,8 @@ def _reduce(
 
     named = dict(zip((argument.name for argument in op._schema.arguments[1:]), rest, strict=False)) | keywords
     axes = axes_of(Template(sizes, span.dtype), named.get("dim"))
-    if op in _REPEATABLE and len(axes) > 1 and named.get("ord") != 0:
+    is_too_large = len(axes) > 1 and math.prod(sizes[axis] for axis in axes) > BLOCK_ELEMENTS
+    if is_too_large and op in _REPEATABLE and named.get("ord") != 0:
         longest = max(axes, key=sizes.__getitem__)
         # An explicit dtype rounds the elements. The partial results are not rounded to it.
         span = span if op is aten.linalg_vector_norm.default else convert(span, out.dtype)
