@@ -1,5 +1,7 @@
 """A mapping of bounded size."""
 
+import math
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -9,37 +11,47 @@ Value = TypeVar("Value")
 
 
 class Lru(Generic[Key, Value]):
-    """Holds at most `capacity` entries, and drops the least recently used."""
+    """Holds at most `capacity` entries and `max_bytes`, and drops the least recently used. Threads may share it."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._entries: OrderedDict[Key, Value] = OrderedDict()
+    def __init__(self, capacity: int, max_bytes: float = math.inf) -> None:
+        self.capacity, self.max_bytes = capacity, max_bytes
+        self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
+        self._nbytes = 0
+        self._lock = threading.RLock()
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def get(self, key: Key) -> Value | None:
-        value = self._entries.get(key)
-        if value is not None:
+        try:
             self._entries.move_to_end(key)
+            return self._entries[key][0]
+        except KeyError:
+            return None
+
+    def put(self, key: Key, value: Value, nbytes: int = 0) -> Value:
+        """The newest entry stays, however large it is."""
+        with self._lock:
+            self.pop(key)
+            self._entries[key] = value, nbytes
+            self._nbytes += nbytes
+            while len(self._entries) > 1 and (len(self._entries) > self.capacity or self._nbytes > self.max_bytes):
+                self.drop_oldest()
         return value
 
-    def put(self, key: Key, value: Value) -> Value:
-        self._entries[key] = value
-        self._entries.move_to_end(key)
-        self.shrink_to(self.capacity)
+    def pop(self, key: Key) -> Value | None:
+        with self._lock:
+            value, nbytes = self._entries.pop(key, (None, 0))
+            self._nbytes -= nbytes
         return value
 
-    def shrink_to(self, size: int) -> None:
-        while len(self._entries) > size:
-            self._entries.popitem(last=False)
+    def drop_oldest(self) -> None:
+        with self._lock:
+            self._nbytes -= self._entries.popitem(last=False)[1][1] if self._entries else 0
 
     def get_or_make(self, key: Key, make: Callable[[], Value]) -> Value:
         value = self.get(key)
         return self.put(key, make()) if value is None else value
 
     def items(self) -> list[tuple[Key, Value]]:
-        return list(self._entries.items())
-
-    def clear(self) -> None:
-        self._entries.clear()
+        return [(key, value) for key, (value, _) in list(self._entries.items())]

@@ -70,6 +70,14 @@ def test_the_profiler_lists_the_same_ops_for_new_and_known_shapes():
     assert all(name.startswith("aten::") for name in counts[0])
 
 
+def test_the_profiler_shows_the_launch_that_an_op_causes_and_not_how_it_reads():
+    x = torch.arange(3).to("tpu")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        x.nonzero().sum().item()
+    names = [event.name for event in profile.events()]
+    assert (names.count("tpu::copy_to_host"), names.count("aten::item")) == (2, 1)
+
+
 def flops(function, *tensors):
     """Of the forward pass, and of the backward pass."""
     with FlopCounterMode(display=False) as counter:

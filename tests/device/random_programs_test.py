@@ -1,4 +1,7 @@
-"""Random programs of views, writes, reads and deletions, run on the device and on the CPU side by side."""
+"""Random programs of views, writes, reads and deletions, run on the device and on the CPU side by side.
+
+Signal handlers and a second thread take part. random_arithmetic_test.py and random_loops_test.py draw other programs.
+"""
 
 import os
 
@@ -6,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.support.disturbances import Disturbances
 from tests.support.parity import assert_close
 
 PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", "100")) // int(os.environ.get("TEST_TOTAL_SHARDS", "1"))
@@ -64,7 +68,9 @@ WRITERS = [
 ]
 
 small = st.integers(0, 23)
-steps = st.tuples(st.sampled_from(["make"] * 4 + ["write"] * 4 + ["read", "delete"]), *[small] * 5)
+KINDS = ["make"] * 4 + ["write"] * 4 + ["read", "delete", "signal", "read meanwhile"]
+on_other_thread = st.sampled_from([False] * 5 + [True])
+steps = st.tuples(on_other_thread, st.sampled_from(KINDS), *[small] * 5)
 
 
 def overlaps_itself(x):
@@ -87,7 +93,7 @@ def on_both(function, *pairs):
     return results
 
 
-def run_step(pairs, kind, which, target, a, b, c):
+def run_step(disturbances, pairs, kind, which, target, a, b, c):
     pair = pairs[-1 - target % len(pairs)]
     if kind == "make":
         if made := on_both(lambda x: MAKERS[which % len(MAKERS)](x, a, b, c), pair):
@@ -97,6 +103,10 @@ def run_step(pairs, kind, which, target, a, b, c):
         on_both(lambda x, other: WRITERS[which % len(WRITERS)](x, other, a), pair, pairs[b % len(pairs)])
     elif kind == "read":
         assert_close(pair[1], pair[0])
+    elif kind == "signal":
+        disturbances.signal(*pair, microseconds=a**3)
+    elif kind == "read meanwhile":
+        disturbances.read_meanwhile(*pair)
     elif kind == "delete" and len(pairs) > 1:
         del pairs[target % len(pairs)]
 
@@ -108,7 +118,11 @@ def test_random_program_matches_the_cpu(shape, program):
     # Integers make every result exact, whatever its bytes are viewed as.
     start = torch.arange(torch.Size(shape).numel(), dtype=torch.int32).view(shape)
     pairs = [[start, start.to("tpu")]]
-    for step in program:
-        run_step(pairs, *step)
-    for expected, actual in pairs:
-        assert_close(actual, expected)
+    with Disturbances() as disturbances:
+        for elsewhere, *step in program:
+            if elsewhere:
+                disturbances.on_other_thread(run_step, disturbances, pairs, *step)
+            else:
+                run_step(disturbances, pairs, *step)
+        for expected, actual in pairs:
+            assert_close(actual, expected)

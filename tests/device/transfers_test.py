@@ -50,11 +50,11 @@ def test_copies_convert_broadcast_and_follow_strides():
         x[0].copy_(torch.arange(8.0, dtype=torch.float64)[::2])
         return x, torch.zeros(2, 4, 3, dtype=torch.int32).transpose(1, 2).copy_(x)
 
-    assert_matches_cpu(program, torch.zeros(3, 4))
+    assert_matches_cpu(program, torch.zeros(3, 4), on_cpu=[1])
 
 
 def test_a_small_view_of_a_large_tensor():
-    assert_matches_cpu(lambda x: (x[5, 7:9].cpu(), x[9, 9].item()), torch.randn(300, 300))
+    assert_matches_cpu(lambda x: (x[5, 7:9].cpu(), x[9, 9].item()), torch.randn(300, 300), on_cpu=[0])
 
 
 def test_printing_matches_the_cpu():

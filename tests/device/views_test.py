@@ -36,7 +36,7 @@ def test_view_and_base_see_each_others_writes_across_reads(view):
         x.add_(1)
         return between, part * 1, x, part.stride(), part.storage_offset()
 
-    assert_matches_cpu(program, block())
+    assert_matches_cpu(program, block(), on_cpu=[0])
 
 
 def test_a_write_from_other_elements_of_its_own_storage_reads_them_first():

@@ -1,18 +1,12 @@
 """The real TPU compiler takes the collectives of a v6e-8. The overlap benchmark gives it whole training steps."""
 
-import jax
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.distributed.ranks import Ranks, join
-from torch_tpu import _C
-from torch_tpu.device import _startup
-from torch_tpu.lowering.module import lower
+from tools.benchmarks.estimates import estimating
 from torch_tpu.lowering.ops.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, REDUCE_SCATTER, TRANSFER
-from torch_tpu.runtime import pjrt
-from torch_tpu.runtime.capture import read_graph
-from torch_tpu.runtime.family import Family
 
 pytestmark = pytest.mark.manual
 
@@ -22,25 +16,15 @@ DTYPES += [torch.int64, torch.int16, torch.uint8, torch.bool]
 
 
 @pytest.fixture
-def compile_for_v6e(monkeypatch):
+def compile_for_v6e():
     """Compiles what a function of a token records, runs none of it, and returns the ranks that would."""
-    backend, compiler, graphs = _startup.backend(), pjrt.TpuCompiler("v6e"), []
-
-    def keep(graph):
-        traced = read_graph(graph)
-        graphs.append((traced, Family(traced).choose_variant(graph)))
-        graph.fail(None)
 
     def compile_recorded(function):
-        token = torch.ones(1024, dtype=torch.int32).to("tpu")
-        _results = function(token)
-        _C.flush(0)
-        with jax.default_device(backend.client.device(0)):
-            lowered = lower(*graphs.pop(), compiler.target)
-        compiler.compile(lowered.module, {}, lowered.ranks)
-        return lowered.ranks
+        with estimating("v6e") as estimates:
+            _results = function(torch.ones(1024, dtype=torch.int32).to("tpu"))
+        assert estimates[-1].text
+        return estimates.lowered(-1).ranks
 
-    monkeypatch.setattr(backend, "run", keep)
     return compile_recorded
 
 

@@ -7,7 +7,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.parity import assert_close, to_device
 from tools.benchmarks.estimates import estimating
-from torch_tpu.device import _startup
 
 MEGA = 1e6
 
@@ -79,7 +78,7 @@ def test_the_kernel_is_chosen_for_long_sequences_or_by_hand():
 
 
 def estimate(tensors, chip="v6e", **options):
-    with estimating(_startup.backend(), chip) as estimates:
+    with estimating(chip) as estimates:
         on_device = to_device(tensors, "tpu")
         _results = attend(*on_device, **options)
     return estimates[-1]

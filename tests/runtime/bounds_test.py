@@ -7,21 +7,21 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.counting import counting
 from tests.support.parity import assert_matches_cpu
-from torch_tpu.device import _startup
+from torch_tpu import runtime
 
 
 def test_the_host_runs_ahead_of_the_device_but_by_three_programs_at_most():
-    x, in_flight, depths = torch.eye(64).to("tpu"), _startup.backend().executor.launcher._in_flight, []
+    x, depths = torch.eye(64).to("tpu"), []
     torch.tpu.synchronize()
     with torch.tpu.eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
         for _ in range(6):
             x = x @ x
-            depths.append(len(in_flight))
+            depths.append(len(runtime.current().launchers[0]._in_flight))
     assert depths == [1, 2, 3, 3, 3, 3]
 
 
 def test_the_memory_cache_drops_the_least_recently_used(monkeypatch):
-    monkeypatch.setattr(_startup.backend().executor.families, "capacity", 2)
+    monkeypatch.setattr(runtime.current().scheduler.schedules, "capacity", 2)
 
     def hits(size):
         with counting() as counts:
@@ -29,6 +29,14 @@ def test_the_memory_cache_drops_the_least_recently_used(monkeypatch):
         return counts["cache_hits"]
 
     assert [hits(size) for size in (41, 42, 41, 43, 41, 42)] == [0, 0, 1, 0, 1, 0]
+
+
+def test_the_memory_cache_is_bounded_in_bytes_too(monkeypatch):
+    schedules = runtime.current().scheduler.schedules
+    monkeypatch.setattr(schedules, "max_bytes", 1 << 20)
+    for size in range(61, 71):
+        torch.ones(size).to("tpu").tan().cpu()
+    assert 1 < len(schedules) < 10 and sum(schedule.nbytes for _, schedule in schedules.items()) <= 1 << 20
 
 
 def block(x, up, down):
@@ -58,7 +66,7 @@ def test_the_compiler_does_not_merge_a_recomputation_away(compiled):
         loss = function(torch.ones(4, 3).to("tpu"), weights, checkpointed)
         loss.backward()
         loss.item()
-        _, family = _startup.backend().executor.families.items()[-1]
-        return family._programs[0].executable.hlo_modules()[0].to_string().count(" dot(")
+        _, schedule = runtime.current().scheduler.schedules.items()[-1]
+        return schedule.steps[0].program.executable.hlo_modules()[0].to_string().count(" dot(")
 
     assert products(checkpointed=True) == products(checkpointed=False) + 4

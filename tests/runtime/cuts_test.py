@@ -126,12 +126,24 @@ def test_the_same_ops_wired_differently_are_different_programs():
     assert [((a * b) - c)[0].item() for c in (a, b, torch.ones(2).to("tpu"))] == [10, 12, 14]
 
 
-def test_uploads_that_only_pending_ops_hold_are_bounded():
+@pytest.mark.parametrize(
+    "refill",
+    [
+        lambda buffer, batch: batch.to("tpu"),
+        lambda buffer, batch: batch.to("tpu").neg_().neg_(),
+        lambda buffer, batch: buffer.copy_(batch),
+        lambda buffer, batch: buffer.copy_(batch).neg_().neg_(),
+    ],
+    ids=["dropped", "updated and dropped", "overwritten", "updated and overwritten"],
+)
+def test_uploads_that_only_pending_ops_hold_are_bounded(refill):
     total, batch = torch.zeros((), device="tpu"), torch.ones(1 << 24)
-    with counting() as counts:
-        for _ in range(40):
-            total += batch.to("tpu")[:2].sum()
-    assert total.item() == 80 and counts["executions"] == 3
+    buffer, launches = torch.empty_like(batch, device="tpu"), set()
+    torch.tpu.synchronize()
+    for _ in range(40):
+        total += refill(buffer, batch)[:2].sum()
+        launches.add(torch.tpu.metrics()["executions"])
+    assert total.item() == 80 and len(launches) == 3  # Cut twice, each time at 1 GiB.
 
 
 def test_a_long_loop_with_no_read_compiles_little_in_bounded_memory():

@@ -6,22 +6,18 @@ import torch
 
 from tests.support.counting import counting
 from tests.support.process import run_script
-from torch_tpu import _C
-from torch_tpu.device import _startup
-from torch_tpu.runtime.backend import Backend
+from torch_tpu import _C, runtime
+from torch_tpu.runtime.pjrt_runtime import PjrtRuntime
 
 
 @pytest.fixture
 def debug_nans(monkeypatch):
-    """The running backend, with the executor that the setting gives a new one."""
-    backend = _startup.backend()
+    """The runtime that the setting gives, over the client that is open already."""
     torch.tpu.synchronize()
     monkeypatch.setenv("TORCH_TPU_DEBUG_NANS", "1")
-    monkeypatch.setattr("torch_tpu.runtime.pjrt.open_client", lambda count: backend.client)
-    debugging = Backend(1)
-    for name in ("executor", "run", "wait", "note_op"):
-        monkeypatch.setattr(backend, name, getattr(debugging, name), raising=False)
-    yield
+    with runtime.replaced_by(PjrtRuntime(runtime.current().client)):
+        yield
+        torch.tpu.synchronize()
     _C.observe_ops(False)
 
 

@@ -8,16 +8,8 @@ import pytest
 import torch
 
 from tests.support.counting import counting
+from tests.support.ops import define_unary
 from tests.support.process import run_script
-from torch_tpu.lowering import registry
-from torch_tpu.runtime import backend
-
-
-def define_unary(name, function):
-    op = registry.define(f"{name}(Tensor x) -> Tensor")
-    registry.rule(op, meta=lambda x: torch.empty_like(x, device="meta"))(function)
-    backend.register_ops()
-    return op
 
 
 @pytest.mark.parametrize(
@@ -136,20 +128,20 @@ def test_ctrl_c_interrupts_a_compile_and_loses_nothing():
 def test_ctrl_c_interrupts_a_wait_and_loses_nothing():
     script = """
         import os, signal, threading, torch, torch_tpu
-        from torch_tpu.device import _startup
+        from torch_tpu import runtime
 
         x, y = torch.eye(2048).to("tpu"), torch.eye(2048).to("tpu")
         with torch.tpu.eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
             (x @ y).cpu()
         for _ in range(16):
             x = x @ y
-        torch_tpu._C.flush(0)
+        torch_tpu._C.flush(0, torch_tpu._C.CutReason.SYNCHRONIZE)
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             x.cpu()
         except KeyboardInterrupt:
-            _, trail, _ = _startup.backend().executor.launcher._in_flight[0]
-            print("finished" if trail.status.is_ready() else "still running")
+            status = runtime.current().launchers[0]._in_flight[0].launch.statuses[-1]
+            print("finished" if status.is_ready() else "still running")
         print(x.sum().item())
     """
     assert run_script(script).stdout == "still running\n2048.0\n"

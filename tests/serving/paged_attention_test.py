@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
 from tests.support.counting import counting
-from torch_tpu.device import _startup
+from torch_tpu import runtime
 from torch_tpu.lowering import context, module
 from torch_tpu.lowering.dtypes import to_jax
 from torch_tpu.lowering.ops import paged_attention as rules
@@ -99,7 +99,7 @@ def test_shapes_that_do_not_fit_are_refused():
 @pytest.mark.parametrize("options", [(None, None), (20, 2.0)])
 def test_the_kernels_arguments_give_the_same_attention_in_jaxs_reference(options):
     step = Step([(5, 1), (20, 12)], 16, heads=4, kv_heads=2, width=128)
-    with jax.default_device(_startup.backend().client.device(0)):
+    with jax.default_device(runtime.current().client.device(0)):
         tensors = step.query, step.after, step.pages, step.cached, step.added
         arguments = rules.kernel_arguments(*(jax.numpy.asarray(x.numpy()) for x in tensors))
         kernel.dynamic_validate_inputs(*arguments)
@@ -116,7 +116,7 @@ def compile_layer(chip, tokens, heads, kv_heads, width, dtype, pages=4096, page_
     operands = [jax.ShapeDtypeStruct(x, to_jax(dtype)) for x in floats]
     operands.append(jax.ShapeDtypeStruct(shape, to_jax(cache_dtype(dtype, "tpu" if chip else "cpu"))))
     operands += [jax.ShapeDtypeStruct(x, np.int32) for x in (table, table[:1], table[:1])]
-    client = _startup.backend().client
+    client = runtime.current().client
     target = context.Target("tpu", chip) if chip else client.target
 
     def layer(*arrays):

@@ -30,7 +30,15 @@ def _run(program, arguments, device):
     return result, torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
 
 
-def assert_matches_cpu(program, *arguments, **tolerances):
-    """Runs `program` on both devices. Compares its results, and its gradients for the arguments that require them."""
+def assert_matches_cpu(program, *arguments, on_cpu=(), **tolerances):
+    """Runs `program` on both devices. Compares its results, and its gradients for the arguments that require them.
+
+    Each of those tensors must be on the device: one on the CPU would match whatever the device does. `on_cpu` has the
+    positions of the results that the program puts on the CPU on purpose.
+    """
     expected = _run(program, arguments, "cpu")
-    assert_close(_run(program, arguments, "tpu"), expected, **tolerances)
+    actual = _run(program, arguments, "tpu")
+    for i, value in enumerate(pytree.tree_leaves(actual)):
+        if isinstance(value, torch.Tensor):
+            assert value.device.type == ("cpu" if i in on_cpu else "tpu"), f"Result {i} is on {value.device}."
+    assert_close(actual, expected, **tolerances)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from torch_tpu import _C
-from torch_tpu.lowering.module import lower
+from torch_tpu import _C, runtime
+from torch_tpu.lowering.module import Lowered, lower
 from torch_tpu.runtime import pjrt
-from torch_tpu.runtime.backend import Backend
 from torch_tpu.runtime.capture import read_graph
-from torch_tpu.runtime.family import Family
 from torch_tpu.runtime.faults import Fault
-from torch_tpu.runtime.planning.session import settle_unrun
+from torch_tpu.runtime.pjrt_runtime import PjrtRuntime
+from torch_tpu.runtime.variants import Need, variant_for
 
 Options = dict[str, Any] | None  # The compiler's.
 
@@ -37,15 +36,16 @@ class Estimate(NamedTuple):
         )
 
 
-class Estimates:
-    """The graphs that have been cut. Each is compiled when it is asked for."""
+class Estimates(PjrtRuntime):
+    """A runtime that keeps the graphs that are cut, each as one program. It compiles one when that is asked for."""
 
-    def __init__(self, backend: Backend, chip: str, options: Options) -> None:
-        self._backend, self._chip, self._options = backend, chip, options
+    def __init__(self, chip: str, options: Options) -> None:
+        super().__init__(runtime.current().client)
+        self._chip, self._options = chip, options
         self.graphs: list[Any] = []
 
     @functools.cached_property
-    def _compiler(self) -> pjrt.TpuCompiler:
+    def tpu_compiler(self) -> pjrt.TpuCompiler:
         """Made on first use, so that a caller who reads only `graphs` needs no libtpu."""
         return pjrt.TpuCompiler(self._chip)
 
@@ -53,26 +53,29 @@ class Estimates:
         return len(self.graphs)
 
     def __getitem__(self, index: int) -> Estimate:
-        graph, variant, device = self.graphs[index]
-        with jax.default_device(self._backend.client.device(device)):
-            module = lower(graph, variant, self._compiler.target).module
-            return Estimate.of(self._compiler.compile(module, self._options or {}))
+        lowered = self.lowered(index)
+        return Estimate.of(self.tpu_compiler.compile(lowered.module, self._options or {}, lowered.ranks))
 
-    def add(self, graph: _C.Graph) -> None:
-        traced = read_graph(graph)
-        variant = Family(traced).choose_variant(graph)
-        self.graphs.append((traced, variant, graph.device))
-        settle_unrun(graph, variant.outputs, [_NEVER_COMPUTED] * len(variant.outputs))
+    def lowered(self, index: int) -> Lowered:
+        graph, variant, device = self.graphs[index]
+        with jax.default_device(self.client.device(device)):  # Or JAX would look for platforms of its own.
+            return lower(graph, variant, self.tpu_compiler.target)
+
+    def run(self, graph: _C.Graph) -> None:
+        recorded, inputs, results = read_graph(graph), graph.input_storages(), graph.result_storages()
+        need = Need(*(frozenset(i for i, flag in enumerate(flags) if flag) for flags in (graph.live, graph.donatable)))
+        random = [i for node in recorded.nodes for i in node.random]
+        variant = variant_for(recorded, need, random, lambda value: inputs[~value] if value < 0 else results[value])
+        self.graphs.append((recorded, variant, graph.device))
+        graph.settle(dict.fromkeys(variant.outputs, _NEVER_COMPUTED))
 
 
 @contextlib.contextmanager
-def estimating(backend: Backend, chip: str, options: Options = None) -> Iterator[Estimates]:
+def estimating(chip: str, options: Options = None) -> Iterator[Estimates]:
     """Runs nothing inside the block. Tensors that are written in it have no values afterwards."""
     _C.synchronize(_C.current_device())
-    estimates, run = Estimates(backend, chip, options), backend.run
-    backend.run = estimates.add
-    try:
-        yield estimates
-    finally:
-        _C.flush(_C.current_device())
-        backend.run = run
+    with runtime.replaced_by(estimates := Estimates(chip, options)):
+        try:
+            yield estimates
+        finally:
+            _C.synchronize(_C.current_device())

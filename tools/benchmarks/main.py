@@ -10,7 +10,18 @@ from absl import app, flags, logging
 
 from _torch_tpu_autoload import find_chips
 
-GROUPS = ("small_ops", "gpt", "llama", "resnet", "memory", "second_process", "generation", "scaling")
+GROUPS = (
+    "small_ops",
+    "gpt",
+    "llama",
+    "resnet",
+    "memory",
+    "second_process",
+    "generation",
+    "scaling",
+    "depth",
+    "recurrent",
+)
 
 _ONLY = flags.DEFINE_multi_enum("only", list(GROUPS), GROUPS, "Which groups of rows to measure.")
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tools.benchmarks import gpt, v6e
 from tools.benchmarks.measure import Row, tpu
-from torch_tpu.device import _startup
-from torch_tpu.runtime.program import Program
+from torch_tpu import runtime
+from torch_tpu.runtime.pjrt_runtime import PjrtRuntime
 
 WIDTH, TOKENS = 128, 1 << 16
 
@@ -44,20 +45,19 @@ def make_step(checkpointed: bool, compiled: bool) -> Callable[[], Tensor]:
 def accumulation() -> Iterator[Row]:
     model, inputs = gpt.GPT().to("tpu"), gpt.batch().to("tpu")
     optimizer = torch.optim.SGD(model.parameters())
-    programs: dict[int, Program] = {}
-    launcher = _startup.backend().executor.launcher
+    tpu.synchronize()
+    runtime.current().forget_programs()
+    scheduler = cast(PjrtRuntime, runtime.current()).scheduler
 
     def peak(accumulations: int) -> float:
-        """Of the programs that a step launches, the most memory that one needs."""
-        programs.clear()
+        """Of the programs so far, the most memory that one needs."""
         for _ in range(accumulations):
             model(*inputs).backward()
         optimizer.step()
         optimizer.zero_grad()
-        return max(program.interface.working_bytes for program in programs.values()) / 1e6
+        steps = [step for _, schedule in scheduler.schedules.items() for step in schedule.steps]
+        return max(step.program.interface.working_bytes for step in steps) / 1e6
 
-    launch = launcher.launch
-    launcher.launch = lambda graph, program: launch(graph, programs.setdefault(id(program), program))  # type: ignore[method-assign]
     two, compiles = peak(2), tpu.metrics()["compiles"]
     sixteen = peak(16)
     yield Row("16 steps of gradient accumulation: peak memory", sixteen, "MB", ("2 steps", two), 1.0)

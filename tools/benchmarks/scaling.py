@@ -13,7 +13,6 @@ import jax
 from tools.benchmarks import gpt
 from tools.benchmarks.estimates import estimating
 from tools.benchmarks.measure import Row, seconds, tpu
-from torch_tpu.device import _startup
 from torch_tpu.lowering.context import Target
 from torch_tpu.lowering.module import lower
 
@@ -24,8 +23,7 @@ def resident_mb() -> float:
 
 def costs(layers: int) -> tuple[float, float, float]:
     """The seconds to record a step and to lower it, and the megabytes that lowering takes. XLA's part is left out."""
-    backend = _startup.backend()
-    with estimating(backend, "v6e") as estimates, jax.default_device(backend.client.device(0)):
+    with estimating("v6e") as estimates, jax.default_device(estimates.client.device(0)):
         step = gpt.torch_step(gpt.GPT(layers, width=8).to("tpu"), *gpt.batch().to("tpu"))
         recording = statistics.median(seconds(step) for _ in range(9))
         graph, variant, _ = estimates.graphs[-1]

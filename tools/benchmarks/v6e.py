@@ -10,7 +10,6 @@ import torch
 
 from tools.benchmarks.estimates import Estimate, Options, estimating
 from tools.benchmarks.measure import Row
-from torch_tpu.device import _startup
 from torch_tpu.runtime import pjrt
 
 GIGA = 1e9
@@ -18,7 +17,7 @@ GIGA = 1e9
 
 def estimate_torch(make_step: Callable[[], Callable[[], object]], options: Options = None) -> Estimate:
     """Of the second step: the first also makes the optimizer's state."""
-    with estimating(_startup.backend(), "v6e", options) as estimates:
+    with estimating("v6e", options) as estimates:
         with torch.device("tpu"):
             step = make_step()
         step()

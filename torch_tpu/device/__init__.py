@@ -1,5 +1,7 @@
 """`torch.tpu`: what `torch.cuda` is to a GPU."""
 
+from typing import Any
+
 import torch
 
 from torch_tpu import _C
@@ -36,7 +38,7 @@ from torch_tpu.device._random import (
     set_rng_state_all,
 )
 from torch_tpu.device._streams import Event, Stream, current_stream, default_stream, set_stream, stream
-from torch_tpu.runtime import events as _events
+from torch_tpu.runtime import explain as _explain
 from torch_tpu.runtime import metrics as _metrics
 
 __all__ = [
@@ -90,14 +92,17 @@ _is_in_bad_fork = _C.in_bad_fork
 _initialized = True
 
 
-def metrics() -> dict[str, int]:
+def metrics() -> dict[str, Any]:
     """Counts since the process started, such as `compiles` and `cpu_fallbacks`."""
     return _metrics.snapshot()
 
 
 def explain() -> str:
-    """For each compile, fallback and host read, the line of code that caused it; for a recompile, what changed."""
-    return _events.report()
+    """For each compile, fallback and host read, the line of code that caused it; for a recompile, what changed.
+
+    The lines that waited longest for the compiler come first.
+    """
+    return _explain.report()
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _C
+from torch_tpu import _C, runtime
 from torch_tpu.device import _startup
 
 Device = torch.device | str | int | None
@@ -82,7 +82,7 @@ class DeviceProperties:
 
 def get_device_properties(device: Device = None) -> DeviceProperties:
     """The device's name, memory in bytes and platform."""
-    index, client = index_of(device), _startup.backend().client
+    index, client = index_of(device), runtime.current().client
     platform = client.target.platform
     name = "TPU emulator (XLA:CPU)" if platform == "cpu" else client.device(index).device_kind
     return DeviceProperties(name, client.capacity(index), platform)

@@ -2,13 +2,12 @@
 
 import torch
 
-from torch_tpu import _C
-from torch_tpu.device import _startup
+from torch_tpu import _C, runtime
 from torch_tpu.device._devices import Device, index_of
 
 
 def _measured(device: Device, name: str) -> int | None:
-    return _startup.backend().client.memory_stats(index_of(device)).get(name) if _C.is_started() else None
+    return runtime.current().client.memory_stats(index_of(device)).get(name) if _C.is_started() else None
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -29,7 +28,7 @@ def reset_peak_memory_stats(device: Device = None) -> None:
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free bytes and the total."""
-    total = _startup.backend().client.capacity(index_of(device))
+    total = runtime.current().client.capacity(index_of(device))
     return max(0, total - memory_allocated(device)), total
 
 

@@ -6,13 +6,7 @@ from collections.abc import Iterator
 
 from torch_tpu import _C
 
-
-class EagerMode(enum.Enum):
-    """When recorded ops are launched."""
-
-    DEFER_AND_FUSE = 0  # As late as possible, as one program.
-    DEFER_NEVER = 1  # One by one.
-    DEFER_NEVER_AND_LAUNCH_BLOCKING = 2  # One by one, waiting for each, so that an error comes from its own line.
+EagerMode = _C.EagerMode
 
 
 class Precision(enum.Enum):
@@ -30,13 +24,13 @@ def _require(value: object, kind: type[enum.Enum]) -> None:
 
 def get_eager_mode() -> EagerMode:
     """The current eager mode."""
-    return EagerMode(_C.eager_mode())
+    return _C.eager_mode()
 
 
 def set_eager_mode(mode: EagerMode) -> None:
     """Sets the eager mode."""
     _require(mode, EagerMode)
-    _C.set_eager_mode(mode.value)
+    _C.set_eager_mode(mode)
 
 
 @contextlib.contextmanager

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from torch_tpu.device import _flop_formulas, _startup
+from torch_tpu.device import _startup
 from torch_tpu.runtime.peers import order
 from torch_tpu.runtime.planning.chips import Slice, find_slice
 from torch_tpu.runtime.planning.ledger import Ledger
 from torch_tpu.runtime.planning.report import Report
-
-_flop_formulas.register()
 
 
 @contextlib.contextmanager
@@ -49,7 +47,7 @@ def _plan(target: Slice) -> Iterator[Report]:
             "out the call to init_process_group, or destroy that group first."
         )
     ledger = Ledger()
-    with planning(_startup.backend(), _startup.usable_devices(), target, ledger), contextlib.ExitStack() as undo:
+    with planning(_startup.usable_devices(), target, ledger), contextlib.ExitStack() as undo:
         undo.enter_context(guarding_checkpoints())
         undo.callback(_leave_planned_group)
         if target.ranks > 1:

@@ -6,6 +6,7 @@ from torch_tpu import _C
 from torch_tpu._compat import DisableFuncTorch
 from torch_tpu.device import _startup
 from torch_tpu.device._devices import Device, index_of
+from torch_tpu.runtime import events
 
 # The generators that were set one at a time, by index and the latest last, since all were set together.
 _set_singly: dict[int, torch.Generator] = {}
@@ -32,13 +33,13 @@ def move_seed_to_own_chip() -> None:
     _set_singly.clear()
 
 
-def _before_start() -> None:
+def _before_start(_: events.Starting) -> None:
     """A worker that sets the launcher's variables itself learns its chip here, and may draw before it joins."""
     if _startup.launch():
         move_seed_to_own_chip()
 
 
-_startup.before_start.append(_before_start)
+events.subscribe(events.Starting, _before_start)
 
 
 def manual_seed(seed: int) -> None:

@@ -3,25 +3,19 @@
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
-from _torch_tpu_autoload import find_chips
+from _torch_tpu_chips import find_chips
 from torch_tpu import _C, _settings
 from torch_tpu.device._modes import EagerMode, set_eager_mode
+from torch_tpu.runtime import events
+from torch_tpu.runtime.protocol import Runtime
 
-if TYPE_CHECKING:
-    from torch_tpu.runtime.backend import Backend
-
-_backend: "Backend | None" = None
+_runtime: Runtime | None = None
 _lock = threading.RLock()
 _owned: int | None = None  # The only index that this process may use, where each rank has one chip.
 _chosen: int | None = None
-
-before_start: list[Callable[[], None]] = []
 
 
 class Launch(NamedTuple):
@@ -65,7 +59,7 @@ def usable_devices() -> Sequence[int]:
 
 def _notice_launcher() -> None:
     """A spawned worker sets the launcher's variables itself, after the package has loaded."""
-    if _backend is None and (found := launch()):
+    if _runtime is None and (found := launch()):
         _own(*found)
 
 
@@ -74,7 +68,7 @@ def choose(index: int) -> None:
     global _chosen
     _notice_launcher()
     is_worker = multiprocessing.parent_process() is not None
-    if is_worker and _backend is None and _owned is None and not chips():
+    if is_worker and _runtime is None and _owned is None and not chips():
         _C.set_devices(max(index + 1, _C.device_count()), -1)
     if index in usable_devices():
         _chosen = index
@@ -85,7 +79,7 @@ def take_one_chip(local_rank: int, local_size: int) -> None:
     then names the one chip."""
     _notice_launcher()
     count = max(local_size, _C.device_count())
-    if _owned is not None or _backend is None:
+    if _owned is not None or _runtime is None:
         _own(next(index for index in (_owned, _chosen, local_rank) if index is not None), count)
     else:
         _C.set_devices(count, -1)
@@ -98,41 +92,16 @@ def configure() -> None:
         set_eager_mode(EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING)
 
 
-def start() -> "Backend":
-    global _backend
+def start() -> Runtime:
+    """The extension calls this at the device's first use. Anything else calls `runtime.current()`."""
+    global _runtime
     with _lock:
-        if _backend is None:
+        if _runtime is None:
             _notice_launcher()
-            for prepare in before_start:
-                prepare()
-            from torch_tpu.runtime.backend import Backend
+            events.emit(events.Starting())
+            from torch_tpu.device import _optimizer_step
+            from torch_tpu.runtime import lifetime
 
-            _backend = Backend(len(usable_devices()))
-            register_optimizer_step_pre_hook(_before_step)
-            register_optimizer_step_post_hook(_after_step)
-    return _backend
-
-
-def backend() -> "Backend":
-    _C.start()
-    return start()
-
-
-def _can_launch() -> bool:
-    return not torch.compiler.is_compiling() and not _C.in_bad_fork() and not _C.is_capturing()
-
-
-def _before_step(*_: Any) -> None:
-    """When gradients accumulate, the last backward pass is cut like those before it, and so shares their program."""
-    if _can_launch():
-        for device in usable_devices():
-            if _C.take_accumulating(device):
-                _C.flush_backward(device)
-
-
-def _after_step(*_: Any) -> None:
-    if _can_launch():
-        for device in usable_devices():
-            _C.flush(device)
-        # A loop that never reads would otherwise go on training with lost weights.
-        backend().executor.launcher.report()
+            _runtime = lifetime.start(len(usable_devices()))
+            _optimizer_step.install()
+    return _runtime

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from torch_tpu import _C
+from torch_tpu import _C, runtime
 from torch_tpu.device import _startup
 
 __all__ = ["trace"]
@@ -13,7 +13,7 @@ __all__ = ["trace"]
 @contextlib.contextmanager
 def trace(log_dir: str | os.PathLike[str]) -> Iterator[None]:
     """Writes a trace of the block's programs under `log_dir`, for XProf. It waits for the device at both ends."""
-    client = _startup.backend().client
+    client = runtime.current().client
     os.makedirs(log_dir, exist_ok=True)
 
     def synchronize() -> None:

@@ -18,11 +18,16 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def _count_block(change: int) -> None:
     with _order.lock:
         outermost = 0 in (_order.fusing, _order.fusing + change)
-        _order.fusing += change
-        _C.set_parameter_cuts(not _order.fusing)
         # What lies outside the block may differ from rank to rank, so it shares no program with what is inside.
-        if outermost and _order.is_started:
-            _C.flush(_C.current_device())
+        try:
+            if outermost and _order.is_started:
+                _C.flush(_C.current_device(), _C.CutReason.SPMD_BLOCK)
+        except BaseException:
+            change = min(change, 0)  # A block that is being left is left; one that is being entered is not entered.
+            raise
+        finally:
+            _order.fusing += change
+            _C.set_in_spmd_block(_order.fusing > 0)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_tpu import _C
-from torch_tpu.device import _startup
+from torch_tpu import _C, runtime
 from torch_tpu.distributed._planned_world import PlannedWorld, echo
 from torch_tpu.distributed._transfers import Transfer
 from torch_tpu.distributed._world import World
@@ -26,7 +25,7 @@ def create_backend(options: Any) -> Any:
     timeout = options.timeout.total_seconds()
     if is_default or _world is None or not _world.is_open:
         rank = ranks[options.group_rank]
-        is_planned = _C.is_started() and _startup.backend().is_planning
+        is_planned = _C.is_started() and runtime.current().is_planning
         _world = PlannedWorld(rank, ranks, timeout) if is_planned else World(options.store, rank, ranks, timeout)
     group = Group(_world, ranks, _world.admit(ranks, timeout))
     return _C.Backend(options.group_rank, len(ranks), options.timeout, group)
@@ -245,7 +244,8 @@ class Group:
         return self._post(tensor, False, request)
 
     def _post(self, tensor: Tensor, is_send: bool, request: _C.Request) -> Transfer:
-        _C.flush(tensor.device.index)  # The chip computes while the other end is awaited.
+        # The chip computes while the other end is awaited.
+        _C.flush(tensor.device.index, _C.CutReason.BEFORE_COLLECTIVE)
         transfers = self._world.transfers
         transfer = Transfer(
             transfers, tensor, is_send, self._name, self._ranks, request.peer, request.tag, request.timeout

@@ -46,4 +46,4 @@ class PlannedWorld(World):
         return str(self._count)
 
     def barrier(self, ranks: tuple[int, ...], timeout: float) -> None:
-        _C.flush(_C.current_device())
+        _C.flush(_C.current_device(), _C.CutReason.BEFORE_COLLECTIVE)

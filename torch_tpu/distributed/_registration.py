@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch_tpu import device, distributed
 from torch_tpu.device import _startup
 from torch_tpu.distributed import _lone_rank
+from torch_tpu.runtime import events
 
 
 def _create(options: Any, _: object) -> Any:
@@ -24,6 +25,7 @@ def _configure_libtpu() -> None:
 
 def register() -> None:
     device.distributed = distributed  # type: ignore[attr-defined]
-    _startup.before_start.extend([_configure_libtpu, _lone_rank.watch])
+    events.subscribe(events.Starting, lambda _: _configure_libtpu())
+    events.subscribe(events.Starting, lambda _: _lone_rank.watch())
     for name in ("tpu_dist", "tpu"):  # The first becomes the device's default.
         dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu"])

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from torch_tpu import _C
+from torch_tpu import _C, runtime
 from torch_tpu.device import _random, _startup
 from torch_tpu.distributed import _slice
 from torch_tpu.distributed._directory import Directory
 from torch_tpu.distributed._roster import Member, meet
 from torch_tpu.distributed._transfers import Transfers
 from torch_tpu.lowering.ops.collectives import ALL_REDUCE
-from torch_tpu.runtime.peers import order, wait_until
+from torch_tpu.runtime.peers import order, wait_until, watchdog
 
 
 def _take_chip(members: Sequence[Member], index: int) -> None:
@@ -43,7 +43,7 @@ class World:
         index = self.ranks.index(rank)
         members = meet(store, index, self.ranks, timeout)
         _take_chip(members, index)
-        self.watchdog = _startup.backend().executor.launcher.watchdog
+        self.watchdog = watchdog
         self._directory = Directory(store, index, members, timeout) if len(ranks) > 1 else None
         if self._directory:
             self._join(self._directory, socket.gethostbyname(members[index].address), timeout)
@@ -53,13 +53,13 @@ class World:
         self._connect(self.ranks, timeout)
 
     def _join(self, directory: Directory, address: str, timeout: float) -> None:
-        backend = _startup.backend()
+        client = runtime.current().client
         for device in _startup.usable_devices():
             _C.synchronize(device)
-        backend.executor.families.clear()  # On the emulator, they belong to a client that is about to be replaced.
-        own = backend.client.join(directory.client, self.ranks.index(self.rank), len(self.ranks), address, timeout)
+        runtime.current().forget_programs()  # On the emulator, their client is about to be replaced.
+        own = client.join(directory.client, self.ranks.index(self.rank), len(self.ranks), address, timeout)
         directory.set(f"device/{self.rank}", own)
-        backend.client.peers = {rank: directory.get(f"device/{rank}", timeout) for rank in self.ranks}
+        client.peers = {rank: directory.get(f"device/{rank}", timeout) for rank in self.ranks}
 
     def admit(self, ranks: tuple[int, ...], timeout: float) -> str:
         """Readies a new group, and returns a name for it that is the same on each of its ranks."""

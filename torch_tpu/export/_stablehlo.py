@@ -17,9 +17,8 @@ from jaxlib.mlir.dialects import stablehlo
 from torch import Tensor, nn
 from torch._export.utils import _compiling_state_context
 
-from torch_tpu import _C
+from torch_tpu import _C, runtime
 from torch_tpu._version import __version__
-from torch_tpu.device import _startup
 from torch_tpu.export import _stablehlo_loader
 from torch_tpu.export._discovery import skip_metadata_service
 from torch_tpu.export._inference import Inference
@@ -68,7 +67,7 @@ def _lower(body: Body, output_count: int) -> tuple[bytes, str, list[context.Chec
         checks.extend(trace.checks)
         return [*outputs, jnp.stack([*trace.flags, False])]
 
-    with jax_settings(), jax.default_device(_startup.backend().client.device(0)):
+    with jax_settings(), jax.default_device(runtime.current().client.device(0)):
         traced = jax.jit(model, keep_unused=True).trace(*(view.template for view in body.placeholders))
         if traced.jaxpr.effects:
             raise ValueError("The model communicates with other ranks or with Python, which a file cannot hold.")
@@ -105,7 +104,7 @@ def to_stablehlo(
     The model may be on the device or on the CPU, and is not changed.
     """
     inference = Inference(model, args, kwargs)
-    _startup.backend()
+    runtime.current()
     with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         body, outputs = _record(inference)
         program, stablehlo_version, checks = _lower(body, len(outputs))
@@ -138,4 +137,4 @@ def to_stablehlo(
 def load_stablehlo(path: str | os.PathLike[str]) -> _stablehlo_loader.Model:
     """Opens a file from this release or any earlier one, on the current device. It takes and returns JAX's arrays."""
     skip_metadata_service()
-    return _stablehlo_loader.load(path, _startup.backend().client.device(_C.current_device()))
+    return _stablehlo_loader.load(path, runtime.current().client.device(_C.current_device()))

@@ -17,6 +17,8 @@ from torch_tpu.lowering.dtypes import to_jax
 
 Shape = tuple[int, ...]
 
+_BYTES_PER_OP = 2048  # Of the Python objects that describe one.
+
 
 def digest_of(*parts: object) -> bytes:
     """A hash of the parts' text, which is the same in every process."""
@@ -41,6 +43,12 @@ class View(NamedTuple):
         order = sorted(range(len(sizes)), key=lambda d: -strides[d])
         shape = (0,) if 0 in sizes else tuple(sizes[d] for d in order if sizes[d] > 1)
         return cls(dtype, tuple(sizes), tuple(strides), False, False, dtype, shape, ())
+
+    @classmethod
+    def whole(cls, dtype: torch.dtype, shape: Shape) -> "View":
+        """A storage, in the shape in which it is held."""
+        strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+        return cls(dtype, shape, strides, False, False, dtype, shape, ())
 
     @property
     def template(self) -> jax.ShapeDtypeStruct:
@@ -95,6 +103,18 @@ class Signature:
         return digest_of(self.name, views, self.static, self.written, self.draws, sorted(self.options.items()))
 
     @functools.cached_property
+    def ops(self) -> int:
+        """How many ops it stands for: more than one if it computes by a recorded graph."""
+        graph = getattr(self.compute, "graph", None)
+        return max(sum(node.signature.ops for node in graph.nodes), 1) if isinstance(graph, Graph) else 1
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """About what it holds of the host's memory, with the constants that its graph has captured."""
+        constants = [origin for origin in getattr(self.compute, "origins", ()) if isinstance(origin, bytes)]
+        return _BYTES_PER_OP * self.ops + sum(map(len, constants))
+
+    @functools.cached_property
     def float_dtype(self) -> type[np.floating[Any]]:
         """A TPU has no float64 of its own, so Python floats stay that wide only where float32 would lose digits."""
         wide = any(view.dtype in (torch.float64, torch.complex128) for view in self.operands + self.results)
@@ -123,6 +143,9 @@ class Graph:
     results: Sequence[View]
     ints: NDArray[np.int64]
     floats: NDArray[np.float64]
+
+    def view(self, reference: int) -> View:
+        return self.inputs[~reference] if reference < 0 else self.results[reference]
 
     @classmethod
     def from_tape(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxlib.mlir import ir
+from jax.extend.mlir import ir
 
-from torch_tpu.lowering import context, workarounds
+from torch_tpu.lowering import context, step_guard, workarounds
+from torch_tpu.lowering.dtypes import reinterpret
 from torch_tpu.lowering.evaluate import Evaluation
 from torch_tpu.lowering.ir import Graph, Node
 from torch_tpu.lowering.replicas import Ranks, Replicas
@@ -28,16 +30,22 @@ class Variant(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lowered:
-    """The module takes the graph's inputs, its run-time ints if any, and its floats in each of `float_dtypes`.
+    """The module takes the graph's inputs, its run-time ints if any, its floats in each of `float_dtypes`, and for
+    each `any_failed` node a flag: whether a check of an earlier program has failed.
 
-    It returns the outputs and then a status: a flag a check, and one more so that it is never empty.
+    It returns the outputs and then a status: a flag a check, padded to `status_size`.
     """
 
     module: ir.Module
     float_dtypes: list[str]
     checks: list[context.Check]
-    sources: list[int]  # Of each output, a bit mask: the inputs that it depends on, then the checks.
+    check_nodes: list[int]  # The node that makes each check.
     ranks: Ranks  # Those that run it together, if it has collectives.
+
+
+def status_size(checks: int) -> int:
+    """Nearly all programs get the same size, so one small program can read any of their statuses."""
+    return (checks // 32 + 1) * 32
 
 
 @contextlib.contextmanager
@@ -54,15 +62,22 @@ def jax_settings() -> Iterator[None]:
         yield
 
 
-def _sources(graph: Graph, checks_of: Sequence[range]) -> list[int]:
-    masks: list[int] = []
-    for node, checks in zip(graph.nodes, checks_of, strict=True):
-        mask = sum(1 << (len(graph.inputs) + check) for check in checks)
-        for reference in node.operands:
-            if reference is not None:
-                mask |= 1 << ~reference if reference < 0 else masks[reference]
-        masks += [mask] * len(node.results)
-    return masks
+@dataclasses.dataclass
+class _GuardedEvaluation(Evaluation):
+    """Also evaluates the nodes of step_guard.py, which look beyond their operands' contents."""
+
+    earlier_failures: list[Array] = dataclasses.field(default_factory=list)
+
+    def _evaluate(self, node: Node, storages: Sequence[Storage]) -> Iterator[Storage]:
+        compute, view = node.signature.compute, node.signature.results[:1]
+        if compute is step_guard.any_failed:
+            nodes, _ = step_guard.upstream(self.graph, node.operands)
+            flags = [context.current().flags[check] for i in sorted(nodes) for check in self.checks_of[i]]
+            yield Storage.of_tensor(view[0], functools.reduce(lax.bitwise_or, flags, self.earlier_failures.pop(0)))
+        elif compute is step_guard.keep_if and node.operands[2] is None:  # The new value is already known to be lost.
+            yield Storage(view[0].storage_template, reinterpret(storages[1].array(), view[0].template.dtype))
+        else:
+            yield from super()._evaluate(node, storages)
 
 
 def _alias(module: ir.Module, donations: Sequence[tuple[int, int]]) -> None:
@@ -83,9 +98,11 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
     float_dtypes = sorted({np.dtype(node.signature.float_dtype).name for node in graph.nodes if node.floats})
     position = {index: i for i, index in enumerate(variant.runtime_ints)}
     checks: list[context.Check] = []
-    sources: list[int] = []
+    check_nodes: list[int] = []
 
-    def torch_tpu(inputs: list[Array], ints: Array | None, floats: dict[str, Array]) -> list[Array]:
+    def torch_tpu(
+        inputs: list[Array], ints: Array | None, floats: dict[str, Array], failed: list[Array]
+    ) -> list[Array]:
         def int_at(i: int) -> Any:
             if ints is not None and i in position:
                 return lax.index_in_dim(ints, position[i], keepdims=False)
@@ -95,19 +112,23 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
             return lax.slice(floats[np.dtype(node.signature.float_dtype).name], [node.floats.start], [node.floats.stop])
 
         storages = [Storage(view.storage_template, x) for view, x in zip(graph.inputs, inputs, strict=True)]
-        evaluation = Evaluation(graph, storages, int_at, floats_of, lambda node: tuple(map(int_at, node.random)))
+        evaluation = _GuardedEvaluation(
+            graph, storages, int_at, floats_of, lambda node: tuple(map(int_at, node.random)), earlier_failures=failed
+        )
         with context.tracing(target) as trace:
             evaluation.run()
         checks.extend(trace.checks)
-        masks = _sources(graph, evaluation.checks_of)
-        sources.extend(masks[i] for i in variant.outputs)
-        return [*(evaluation.results[i].array() for i in variant.outputs), jnp.stack([*trace.flags, False])]
+        check_nodes.extend(node for node, made in enumerate(evaluation.checks_of) for _ in made)
+        status: Any = np.zeros(status_size(len(checks)) - len(checks), bool)
+        status = jnp.concatenate([jnp.stack(trace.flags), status]) if checks else status
+        return [*(evaluation.results[i].array() for i in variant.outputs), status]
 
     with jax_settings():
         traced = jax.jit(torch_tpu, keep_unused=True).trace(
             [view.storage_template for view in graph.inputs],
             jax.ShapeDtypeStruct((len(position),), np.int64) if position else None,
             {name: jax.ShapeDtypeStruct(graph.floats.shape, name) for name in float_dtypes},
+            [jax.ShapeDtypeStruct((), bool) for node in graph.nodes if node.signature.compute is step_guard.any_failed],
         )
         replicas = Replicas.of(traced.jaxpr.effects)
         with replicas.lowering():
@@ -116,4 +137,4 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
     workarounds.prepare(module, target)
     if variant.donations:
         _alias(module, variant.donations)
-    return Lowered(module, float_dtypes, checks, sources, replicas.ranks)
+    return Lowered(module, float_dtypes, checks, check_nodes, replicas.ranks)

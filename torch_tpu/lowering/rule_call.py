@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from torch_tpu import _C
 from torch_tpu.lowering.dtypes import convert, opmath, to_jax
 from torch_tpu.lowering.ir import Inputs, View
 from torch_tpu.lowering.registry import Promotion, Rule
@@ -23,7 +24,7 @@ _PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
 class Slot(NamedTuple):
     """Stands among the arguments for what changes from call to call."""
 
-    kind: str  # "operand", "int" or "float".
+    kind: _C.SlotKind
     position: int
 
 
@@ -73,9 +74,11 @@ class RuleCall:
     def _fill(self, value: Any, inputs: Inputs, promoted: torch.dtype | None, is_scale: bool = False) -> Any:
         if isinstance(value, list):
             return [self._fill(item, inputs, promoted) for item in value]
-        is_tensor = isinstance(value, Slot) and value.kind == "operand"
+        is_tensor = isinstance(value, Slot) and value.kind is _C.SlotKind.OPERAND
         if isinstance(value, Slot):
-            source: Any = {"operand": inputs.operands, "int": inputs.ints, "float": inputs.floats}[value.kind]
+            source: Any = (
+                inputs.operands if is_tensor else inputs.ints if value.kind is _C.SlotKind.INT else inputs.floats
+            )
             if is_tensor and source[value.position] is None:
                 return self.operands[value.position].template
             value = source[value.position]

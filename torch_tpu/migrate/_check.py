@@ -23,7 +23,7 @@ from torch_tpu.migrate._doctor import installed
 from torch_tpu.migrate._refusals import Refusals
 from torch_tpu.migrate._report import Finding, Misuse, Report, counted
 from torch_tpu.migrate._script import Script, Steps, repeat_in_spawned_processes
-from torch_tpu.runtime import call_plans, compiler, events, metrics, recompiles
+from torch_tpu.runtime import call_plans, events, metrics
 from torch_tpu.runtime.peers import order
 
 # A first step, a last short batch and an evaluation each differ once, which is no fault.
@@ -49,18 +49,17 @@ class _Watch:
         self._fallbacks: collections.Counter[tuple[events.Site, str]] = collections.Counter()
         self._waits: collections.Counter[events.Site] = collections.Counter()
         self._launches_at_read: dict[events.Site, int] = {}
-        self._recompiles: dict[events.Site, list[recompiles.Difference]] = collections.defaultdict(list)
+        self._recompiles: dict[events.Site, list[events.Difference]] = collections.defaultdict(list)
         self._before = metrics.snapshot()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        hooks: list[tuple[list[Any], Any]] = [(events.listeners, self._event), (recompiles.listeners, self._recompile)]
-        if self._refusals:
-            hooks.append((compiler.observers, self._refusals.observe))
         with contextlib.ExitStack() as undo:
-            for listeners, hook in hooks:
-                listeners.append(hook)
-                undo.callback(listeners.remove, hook)
+            undo.enter_context(events.subscribed(events.Fallback, self._fallback))
+            undo.enter_context(events.subscribed(events.CopyingToHost, self._host_read))
+            undo.enter_context(events.subscribed(events.CompileExplained, self._compile))
+            if self._refusals:
+                undo.enter_context(events.subscribed(events.Compiling, self._refusals.observe))
             undo.enter_context(register_optimizer_step_post_hook(self._step))
             if self._comparison:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -76,17 +75,19 @@ class _Watch:
             self._recompiles.clear()
         self.steps.hook(optimizer)
 
-    def _event(self, event: events.Event) -> None:
-        if event.kind == "fallback":
-            self._fallbacks[event.site, event.detail] += 1
-        elif event.kind == "host read" and not self._is_own_work:
+    def _fallback(self, event: events.Fallback) -> None:
+        self._fallbacks[event.site, event.op] += 1
+
+    def _host_read(self, event: events.CopyingToHost) -> None:
+        if not self._is_own_work:
             # Reading many tensors in a row, as for a checkpoint, is one wait.
             launches = metrics.snapshot()["executions"]
             self._waits[event.site] += self._launches_at_read.get(event.site) != launches
             self._launches_at_read[event.site] = launches
 
-    def _recompile(self, cut: events.Site, difference: recompiles.Difference) -> None:
-        if not self._is_own_work:
+    def _compile(self, event: events.CompileExplained) -> None:
+        cut, difference = event.compiled.site, event.difference
+        if difference and not self._is_own_work:
             self._recompiles[call_plans.origins.get(difference.op, cut) if difference.op else cut].append(difference)
 
     def finish(self) -> None:

@@ -52,7 +52,8 @@ class Refusals:
                 yield from self._culprits(graph, nodes[: len(nodes) // 2])
                 yield from self._culprits(graph, nodes[len(nodes) // 2 :])
 
-    def observe(self, graph: Graph, variant: Variant) -> None:
+    def observe(self, event: events.Compiling) -> None:
+        graph, variant = event
         if not (refusal := self._refusal(graph, variant)):
             return
         site = events.current_site()

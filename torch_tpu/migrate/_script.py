@@ -92,7 +92,7 @@ class Script:
 
     def run_for_findings(self, finish: Callable[[], None]) -> list[Finding]:
         """Runs it and then `finish`, which may raise the faults of work that was still pending."""
-        from torch_tpu.runtime import events
+        from torch_tpu.runtime.sites import is_users
 
         try:
             try:
@@ -108,7 +108,7 @@ class Script:
             places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
             if isinstance(error, SyntaxError) and error.filename and error.lineno:
                 places.append((error.filename, error.lineno))
-            own = (place for place in reversed(places) if events._owner(place[0]) is events._Owner.USER)
+            own = (place for place in reversed(places) if is_users(place[0]))
             fix = "Mend what the traceback shows. Nothing after this line was checked."
             if "cuda" in str(error).lower():
                 fix = "Port the script with `torch-tpu migrate --write`, or add --redirect."

@@ -146,5 +146,5 @@ def define(name: str, function: Callable[..., Any], donated: Sequence[int]) -> A
     functional_name = f"{name}_functional" if donated else name
     op = _define_op(functional_name, function, schema)
     _define_gradient(op, functional_name, function, schema)
-    _C.forget_plans()
+    _C.forget_ops()
     return _define_in_place(name, op, schema, text, donated) if donated else op

@@ -9,7 +9,7 @@ import jax
 import torch
 from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
 
-from torch_tpu.device import _startup
+from torch_tpu import runtime
 from torch_tpu.lowering import context
 from torch_tpu.lowering.dtypes import to_jax
 from torch_tpu.lowering.foreign import Settings
@@ -32,7 +32,7 @@ class Traced:
         self._function = function
         self._templates = [jax.ShapeDtypeStruct(tuple(map(int, x.shape)), to_jax(x.dtype)) for x in tensors]
         self._x64 = any(x.dtype.itemsize >= 8 and x.dtype is not torch.complex64 for x in tensors)
-        self._client = _startup.backend().client
+        self._client = runtime.current().client
         self._jaxprs: dict[context.Target, ClosedJaxpr] = {}
         with jax.default_device(self._client.device(0)), jax_settings():
             jaxpr = self._jaxpr(self._client.target)

@@ -79,7 +79,7 @@ class Call:
             if slot.kind is SlotKind.OPERAND:
                 self.tensors.append(holder[index])
                 self.owners.append(slot.argument)
-            holder[index] = Slot(slot.kind.name.lower(), self.counts[slot.kind])
+            holder[index] = Slot(slot.kind, self.counts[slot.kind])
             self.counts[slot.kind] += 1
 
     def apply(self, function: Callable[..., Any]) -> Any:
@@ -126,7 +126,7 @@ def _common_dtype(call: Call, result: torch.dtype) -> torch.dtype:
     return common if result is torch.bool else torch.promote_types(result, common)
 
 
-def _plan_rule(call: Call, rule: Rule) -> CallPlan:
+def _specify_rule(call: Call, rule: Rule) -> CallPlan:
     returns = call.listed(call.apply(rule.meta)) if rule.meta else call.infer()
     if rule.check:
         call.apply(rule.check)
@@ -152,7 +152,7 @@ def _plan_rule(call: Call, rule: Rule) -> CallPlan:
     )
 
 
-def _plan_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan:
+def _specify_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan:
     try:
         expected = call.infer()
     except NotImplementedError:
@@ -182,13 +182,13 @@ def _plan_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan:
     return call.signature(returns, written, body.digest, compute=body, draws=body.draws, has_effect=body.has_effect)
 
 
-def plan_call(native: _C.Call) -> CallPlan:
+def specify_call(native: _C.Call) -> CallPlan:
     call = Call(native)
     if planner := PLANNERS.get(call.op):
         return planner(call)
     rule = RULES.get(call.op)
     if rule and (rule.when is None or call.apply(rule.when)):
-        return _plan_rule(call, rule)
+        return _specify_rule(call, rule)
     if call.op in KERNELS:
         return find_kernel(call.op)
     function = find_decomposition(call.op)
@@ -201,12 +201,12 @@ def plan_call(native: _C.Call) -> CallPlan:
         return as_kernel(function, call.op)  # The signature leaves out what the decomposition would take as constant.
     _expanding.calls.add(key)
     try:
-        return _plan_decomposition(call, function)
+        return _specify_decomposition(call, function)
     finally:
         _expanding.calls.discard(key)
 
 
-def plan_copy(destination: View, source: View) -> Signature:
+def specify_copy(destination: View, source: View) -> Signature:
     operands = destination, source
     for view in operands:
         to_jax(view.dtype)

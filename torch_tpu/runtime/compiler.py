@@ -1,37 +1,50 @@
 """Turns a graph into a program: from the disk cache, or else by lowering and compiling it."""
 
-import concurrent.futures
+import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 import torch
-from torch._C._profiler import _RecordFunctionFast as span
 
 from torch_tpu import _settings
+from torch_tpu._compat.jax import jaxlib_version
 from torch_tpu._version import __version__
 from torch_tpu.lowering.ir import Graph
 from torch_tpu.lowering.module import Variant, lower
 from torch_tpu.lowering.workarounds import compiler_options
-from torch_tpu.runtime import metrics, pjrt
+from torch_tpu.runtime import compile_threads, events, metrics, pjrt
 from torch_tpu.runtime.disk_cache import DiskCache
 from torch_tpu.runtime.program import Interface, Program
 
 _TPU_OPTIONS = ("xla_tpu_", "xla_jf_", "xla_sc_")
 
-observers: list[Callable[[Graph, Variant], None]] = []  # Shown each program before it is compiled.
+
+class Refused(Exception):
+    """A graph cannot become a program, for the reason that is this error's cause. No other error loses a value."""
 
 
 class RefusedByTarget(RuntimeError):
     """The program runs here, but the compiler of TORCH_TPU_VERIFY_TARGET refuses it."""
 
 
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """For lowering and compiling. A warning that the user's filter made into an error is not the graph's fault."""
+    try:
+        yield
+    except (Warning, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise Refused from error
+
+
+@functools.cache
 def _source_digest() -> str:
     """Stands for the version of the lowering, so that editing a rule can never bring back a stale program."""
     package = Path(__file__).parents[1]
@@ -52,33 +65,27 @@ class Compiler:
         self._verifier = pjrt.TpuCompiler(chip) if chip else None
         self._disk = DiskCache(_settings.CACHE_DIR.get(), _settings.CACHE_SIZE.get())
         self._flags = [os.environ.get(name) for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS")]
-        # A thread of its own is away from the caller's dispatch modes and JAX traces, and lets Ctrl-C reach the caller.
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "torch_tpu compiler")
-        self._interrupted: dict[tuple[str, int], concurrent.futures.Future[tuple[Program, bool]]] = {}
 
     @functools.cached_property
     def _versions(self) -> tuple[object, ...]:
         platforms = self._client.version, self._verifier and self._verifier.version
-        return __version__, _source_digest(), torch.__version__, jax.__version__, jaxlib.__version__, platforms
+        return __version__, _source_digest(), torch.__version__, jax.__version__, jaxlib_version, platforms
 
-    def program(self, graph: Graph, shapes: bytes, variant: Variant, device: int) -> tuple[Program, bool]:
-        """The program, and whether it had to be compiled."""
+    def program(self, graph: Graph, digest: bytes, variant: Variant, device: int) -> Program:
+        """Call it on one of `compile_threads`. `digest` stands for the graph's signatures and wiring."""
         constants = np.delete(graph.ints, variant.runtime_ints).tobytes()
         setting = self._versions, self._flags, self._client.peers
-        key = hashlib.sha256(repr((setting, shapes, variant, constants)).encode()).hexdigest()
-        build = functools.partial(self._build, key, graph, variant, device)
-        try:
-            future = self._interrupted.get((key, device)) or self._thread.submit(build)
-        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-            return build()
-        self._interrupted = {(key, device): future}
-        with span("tpu::compile"):
-            while not future.done():  # Ctrl-C may land on another thread, and would not end a wait with no time limit.
-                concurrent.futures.wait([future], timeout=0.1)
-        self._interrupted = {}
-        return future.result()
+        key = hashlib.sha256(repr((setting, digest, variant, constants)).encode()).hexdigest()
+        # With a default device, JAX does not go looking for platforms of its own.
+        with jax.default_device(self._client.device(device)):
+            program = self._build(key, graph, variant, device)
+        # Linux grants memory that it does not have, and then kills the process that touches it.
+        if (needed := program.interface.working_bytes) > (capacity := self._client.capacity(device)):
+            message = f"it needs {needed:,} bytes of memory, and tpu:{device} has {capacity:,}."
+            raise Refused from torch.OutOfMemoryError(message)
+        return program
 
-    def _build(self, key: str, graph: Graph, variant: Variant, device: int) -> tuple[Program, bool]:
+    def _build(self, key: str, graph: Graph, variant: Variant, device: int) -> Program:
         wanted = options_of(graph)
         # The emulator does not know the TPU compiler's options, and a script must run on both.
         on_tpu = self._client.target.platform == "tpu"
@@ -86,28 +93,28 @@ class Compiler:
         options |= compiler_options(self._client.target)
         dump = _settings.DUMP_DIR.get()
         if dump is None and (stored := self._load(key, device, options)):
-            metrics.count("disk_hits")
-            return Program(graph, variant, *stored), False
+            events.emit(events.LoadedFromDisk())
+            return Program(*stored, is_from_disk=True)
 
-        # With a default device, JAX does not go looking for platforms of its own.
-        with jax.default_device(self._client.device(device)):
-            metrics.count("traces")
+        events.emit(events.Traced())
+        with refusing():
             lowered = lower(graph, variant, self._client.target)
-            if dump is not None:
-                dump.mkdir(parents=True, exist_ok=True)
-                (dump / f"{metrics.snapshot()['traces']:04}-{key[:12]}.mlir").write_text(str(lowered.module))
-            executable, working_bytes = None, 0
-            if variant.outputs or lowered.checks or any(node.signature.has_effect for node in graph.nodes):
-                for observer in observers:
-                    observer(graph, variant)
+        if dump is not None:
+            dump.mkdir(parents=True, exist_ok=True)
+            (dump / f"{metrics.snapshot()['traces']:04}-{key[:12]}.mlir").write_text(str(lowered.module))
+        executable, sizes = None, (0, 0)
+        if variant.outputs or lowered.checks or any(node.signature.has_effect for node in graph.nodes):
+            events.emit(events.Compiling(graph, variant))
+            with refusing():
                 self._verify(graph, variant, wanted)
-                executable = self._client.compile(lowered.module, device, options, lowered.ranks)
-                working_bytes = pjrt.working_bytes(executable)
-                metrics.count("compiles")
-        interface = Interface(lowered.float_dtypes, lowered.checks, lowered.sources, working_bytes, lowered.ranks)
+                with compile_threads.in_xla():
+                    executable = self._client.compile(lowered.module, device, options, lowered.ranks)
+            sizes = pjrt.working_bytes(executable), pjrt.code_bytes(executable, lowered.module)
+            events.emit(events.Compiled())
+        interface = Interface(lowered.float_dtypes, lowered.checks, lowered.check_nodes, *sizes, lowered.ranks)
         if self._disk.enabled and (code := self._serialize(executable)) is not None:
             self._disk.store(key, interface.to_bytes(), code)
-        return Program(graph, variant, interface, executable), executable is not None
+        return Program(interface, executable)
 
     def _serialize(self, executable: pjrt.Executable | None) -> bytes | None:
         try:
@@ -134,4 +141,4 @@ class Compiler:
             self._verifier.compile(lowered.module, options, lowered.ranks)
         except Exception as error:
             raise RefusedByTarget(f"the {self._verifier.target.chip} compiler refuses it: {error}") from error
-        metrics.count("verified")
+        events.emit(events.Verified())

@@ -1,91 +1,148 @@
-"""Which line of the user's code caused each compile, fallback and host read."""
+"""The one stream of what the runtime does. Metrics, explain(), warnings, progress and the profiler follow it."""
 
-import enum
-import functools
-import os
-import sys
-import sysconfig
-import threading
-from collections.abc import Callable
-from types import FrameType
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import torch
+from torch_tpu import _C, _compat
+from torch_tpu.runtime.sites import Site, current_site  # noqa: F401
 
-from torch_tpu._lru import Lru
-
-_OURS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+if TYPE_CHECKING:
+    from torch_tpu.lowering.ir import Graph, Signature
+    from torch_tpu.lowering.module import Variant
 
 
-class _Owner(enum.Enum):
-    FRAMEWORK = enum.auto()
-    LIBRARY = enum.auto()
-    USER = enum.auto()
+class Starting(NamedTuple):
+    """The runtime is about to open its PJRT client."""
 
 
-class Site(NamedTuple):
-    """A line of the user's code, and the line of a library that it led to, if any."""
+class OpRecorded(NamedTuple):
+    """Sent only after `_C.observe_ops(True)`, on the op's own thread."""
 
-    file: str
-    line: int
-    library_file: str = ""
-    library_line: int = 0
-
-    def __str__(self) -> str:
-        inside = f" (in {self.library_file}:{self.library_line})" if self.library_file else ""
-        return f"{self.file}:{self.line}{inside}"
+    result_id: int
 
 
-class Event(NamedTuple):
-    kind: str  # "compile", "recompile", "fallback" or "host read".
+class Fallback(NamedTuple):
     site: Site
-    detail: str
+    op: str
+    is_forbidden: bool
 
 
-listeners: list[Callable[[Event], None]] = []  # Told of each event as it happens.
-_counts: Lru[Event, int] = Lru(1000)
-_lock = threading.Lock()
+class Traced(NamedTuple):
+    """A program has been lowered to StableHLO. This and the next four come from the compiler's threads."""
 
 
-@functools.lru_cache(4096)
-def _owner(file: str) -> _Owner:
-    if file.startswith((*_OURS, "<eval_with_key>", "<frozen")) or file.endswith("contextlib.py"):
-        return _Owner.FRAMEWORK
-    return _Owner.LIBRARY if file.startswith(_LIBRARIES) else _Owner.USER
+class Compiling(NamedTuple):
+    graph: "Graph"
+    variant: "Variant"
 
 
-def _site_from(frame: FrameType | None) -> Site | None:
-    library: tuple[str, int] | tuple[()] = ()
-    while frame is not None:
-        file = frame.f_code.co_filename
-        owner = _owner(file)
-        if owner is _Owner.USER:
-            return Site(file, frame.f_lineno, *library)
-        if owner is _Owner.LIBRARY and not library:
-            library = file, frame.f_lineno
-        frame = frame.f_back
-    return Site(*library) if library else None
+class Verified(NamedTuple):
+    """The compiler of TORCH_TPU_VERIFY_TARGET has accepted a program."""
 
 
-def current_site() -> Site:
-    """Autograd's threads have no frames of the user's: theirs is the line where the main thread waits for them."""
-    site = _site_from(sys._getframe()) or _site_from(sys._current_frames().get(threading.main_thread().ident or 0))
-    return site or Site("<unknown>", 0)
+class Compiled(NamedTuple):
+    pass
 
 
-def record(kind: str, site: Site, detail: str = "") -> None:
-    event = Event(kind, site, detail)
-    with _lock:
-        _counts.put(event, (_counts.get(event) or 0) + 1)
-    for listener in listeners:
+class LoadedFromDisk(NamedTuple):
+    pass
+
+
+class WaitingForCompiler(NamedTuple):
+    pass
+
+
+class CompileProgress(NamedTuple):
+    """Sent several times a second during that wait, and with no programs left when it ends."""
+
+    site: Site
+    programs_left: int
+    seconds: float
+
+
+class GraphCompiled(NamedTuple):
+    """A graph has all its programs, and at least one had to be compiled."""
+
+    site: Site
+    reason: _C.CutReason
+    structure: bytes
+    signatures: Sequence["Signature"]
+    programs: int  # Those that were compiled.
+    seconds: float
+    change: str  # Why, if these very shapes were compiled before.
+
+
+class Difference(NamedTuple):
+    reason: str
+    cure: str
+    op: "Signature | None" = None  # The first whose shapes or constants are new.
+
+
+class CompileExplained(NamedTuple):
+    compiled: GraphCompiled
+    difference: Difference | None  # From an earlier graph, if this was a recompile.
+
+
+class Launching(NamedTuple):
+    programs: int
+    cache_hits: int
+    donated_buffers: int
+
+
+class WaitingForDevice(NamedTuple):
+    pass
+
+
+class RaisingFault(NamedTuple):
+    """Sent on the thread that will get the exception."""
+
+
+class CopyingFromHost(NamedTuple):
+    pass
+
+
+class CopyingToHost(NamedTuple):
+    site: Site
+
+
+class CopyingBetweenDevices(NamedTuple):
+    pass
+
+
+_PROFILER_ROWS: dict[type, str] = {
+    WaitingForCompiler: "tpu::compile",
+    Launching: "tpu::launch",
+    WaitingForDevice: "tpu::wait",
+    CopyingFromHost: "tpu::copy_from_host",
+    CopyingToHost: "tpu::copy_to_host",
+    CopyingBetweenDevices: "tpu::copy_between_devices",
+}
+
+Event = TypeVar("Event")
+
+_listeners: dict[type, tuple[Callable[[Any], object], ...]] = {}
+
+
+def subscribe(kind: type[Event], listener: Callable[[Event], object]) -> None:
+    _listeners[kind] = (*_listeners.get(kind, ()), listener)
+
+
+@contextlib.contextmanager
+def subscribed(kind: type[Event], listener: Callable[[Event], object]) -> Iterator[None]:
+    subscribe(kind, listener)
+    try:
+        yield
+    finally:
+        _listeners[kind] = tuple(other for other in _listeners[kind] if other is not listener)
+
+
+def emit(event: object) -> None:
+    for listener in _listeners.get(type(event), ()):
         listener(event)
 
 
-def report() -> str:
-    with _lock:
-        counts = _counts.items()
-    lines = []
-    for (kind, site, detail), count in counts:
-        lines.append(f"{site}: {kind}{f' ({count} times)' if count > 1 else ''}{f': {detail}' if detail else ''}")
-    return "\n".join(lines) or "Nothing has been compiled, run on the CPU or read back."
+def during(event: object) -> contextlib.AbstractContextManager[None]:
+    """Emits an event that takes time. torch.profiler shows the block as its row."""
+    emit(event)
+    return _compat.span(_PROFILER_ROWS[type(event)])

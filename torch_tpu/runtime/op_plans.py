@@ -10,7 +10,7 @@ import jax
 import torch
 
 from torch_tpu import _C
-from torch_tpu._C import ArgumentUse, OpKind, OpPlan
+from torch_tpu._C import ArgumentUse, OpKind, OpRoute
 from torch_tpu._compat import OpOverload, decomposition_table, op_name, op_schema
 from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, WAITING, Rule, Template
 
@@ -103,7 +103,7 @@ def _sources(inputs: Sequence[torch.Argument], functional: OpOverload) -> list[i
     for i, argument in enumerate(op_schema(functional).arguments):
         source = keywords.get(argument.name) if argument.kwarg_only else i
         if source is None and argument.has_default_value():
-            sources.append(OpPlan.OUT_DEVICE if argument.name == "device" else OpPlan.DEFAULT)
+            sources.append(OpRoute.OUT_DEVICE if argument.name == "device" else OpRoute.DEFAULT)
         elif source is not None and source < len(inputs) and inputs[source].type == argument.type:
             sources.append(source)
         else:
@@ -115,7 +115,7 @@ def _is_served(op: OpOverload) -> bool:
     return op in RULES or op in KERNELS or find_decomposition(op) is not None
 
 
-def _plan_variant(op: OpOverload) -> OpPlan | None:
+def _route_variant(op: OpOverload) -> OpRoute | None:
     """Derives an in-place or out= op from the functional op with the same inputs."""
     arguments, name = op_schema(op).arguments, op_name(op)
     inputs = [argument for argument in arguments if not argument.is_out]
@@ -135,11 +135,11 @@ def _plan_variant(op: OpOverload) -> OpPlan | None:
             or not _is_served(functional)
         ):
             continue
-        plan = OpPlan(OpKind.IN_PLACE if in_place else OpKind.OUT)
+        plan = OpRoute(OpKind.IN_PLACE if in_place else OpKind.OUT)
         plan.set_functional(op_schema(functional).name, op_schema(functional).overload_name)
         plan.sources = sources
         names = [argument.name for argument in op_schema(functional).arguments]
-        if "dtype" in names and (name in _COMPUTE_IN_OUT_DTYPE or sources[names.index("dtype")] == OpPlan.DEFAULT):
+        if "dtype" in names and (name in _COMPUTE_IN_OUT_DTYPE or sources[names.index("dtype")] == OpRoute.DEFAULT):
             plan.dtype_argument = names.index("dtype")
         casts = torch.Tag.pointwise in functional.tags or name in _CAST_TO_OUT_DTYPE or name.startswith("linalg_")
         plan.exact_dtype = not (in_place or casts)
@@ -149,9 +149,9 @@ def _plan_variant(op: OpOverload) -> OpPlan | None:
     return None
 
 
-def plan_op(name: str, overload: str) -> OpPlan:
+def route_op(name: str, overload: str) -> OpRoute:
     op = find_op(name, overload)
-    recorded = OpPlan(OpKind.RECORD)
+    recorded = OpRoute(OpKind.RECORD)
     if rule := RULES.get(op):
         recorded.uses, recorded.specialized = argument_uses(op, rule), rule.specialize
         recorded.reads_precision = rule.takes("precision")
@@ -160,9 +160,9 @@ def plan_op(name: str, overload: str) -> OpPlan:
     if op in PLANNERS:
         return recorded
     if op in KERNELS:
-        return OpPlan(OpKind.KERNEL, kernel=find_kernel(op))
-    if op not in DECOMPOSITIONS and (variant := _plan_variant(op)):
+        return OpRoute(OpKind.KERNEL, kernel=find_kernel(op))
+    if op not in DECOMPOSITIONS and (variant := _route_variant(op)):
         return variant
     if find_decomposition(op) and not any(argument.is_out for argument in op_schema(op).arguments):
         return recorded
-    return OpPlan(OpKind.FALLBACK)
+    return OpRoute(OpKind.FALLBACK)

@@ -61,14 +61,14 @@ class Order:
                 self._settle()
             cuts = is_transfer or not self.fusing or _C.is_capturing()  # A cut abandons a capture that has no token.
             if cuts:
-                _C.flush(device)
+                _C.flush(device, _C.CutReason.BEFORE_COLLECTIVE)
             assert self._token is not None
             if self._token.device.index != device:
                 self._token = self._token.to(torch.device("tpu", device))
             self.timeout = timeout or self._default_timeout
             yield self._token
             if cuts:
-                _C.flush(device)
+                _C.flush(device, _C.CutReason.COLLECTIVE)
 
     @contextlib.contextmanager
     def lend(self, placeholder: torch.Tensor) -> Iterator[None]:
@@ -83,11 +83,15 @@ class Order:
 order = Order()
 
 
-def _has_finished(status: Any) -> bool:
+def has_finished(status: Any) -> bool:
     try:
         return status.is_ready()
     except RuntimeError:
         return True
+
+
+class CollectiveTimeout(RuntimeError):
+    pass
 
 
 class Watchdog:
@@ -102,14 +106,19 @@ class Watchdog:
 
     def check(self) -> None:
         if self._stalled is not None:
-            if not _has_finished(self._stalled):
-                raise RuntimeError(f"the device is still held by an earlier one. {self.failure}")
+            if not has_finished(self._stalled):
+                raise CollectiveTimeout(f"the device is still held by an earlier one. {self.failure}")
             self._stalled = None
 
     def wait(self, status: Any, timeout: float | None) -> None:
         """Raises if the program cannot be expected to finish. One with no collective has no timeout."""
-        if self._stalled is not None and not _has_finished(status):
+        if self._stalled is not None and not has_finished(status):
             self.check()
-        if timeout is not None and not wait_until(lambda: _has_finished(status), timeout):
+        if timeout is not None and not wait_until(lambda: has_finished(status), timeout):
             self._stalled = status
-            raise RuntimeError(f"timed out after {timeout:g} s. A rank has died, or has not reached this collective.")
+            raise CollectiveTimeout(
+                f"timed out after {timeout:g} s. A rank has died, or has not reached this collective."
+            )
+
+
+watchdog = Watchdog()

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import io
 import math
 import os
 import threading
@@ -17,18 +18,27 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
-from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from _torch_tpu_autoload import find_chips
+from _torch_tpu_chips import CHIPS, find_chips
 from torch_tpu import _settings
+from torch_tpu._compat.jax import (
+    LAPACK,
+    _jax,
+    _profiler,
+    compile_only_devices,
+    to_numpy_did_copy,
+    xla_bridge,
+    xla_client,
+)
 from torch_tpu.lowering.context import Target
 
 Buffer = Any
 Executable = Any
+XlaError = jax.errors.JaxRuntimeError
 
 _NO_LIBTPU = "libtpu is not installed: run `pip install 'libtpu==0.0.42.*'`, or install this package's `tpu` extra."
+_LOADED_BYTES, _HLO_GROWTH = 200 << 10, 4
 _profiling = threading.Lock()
 
 
@@ -133,9 +143,15 @@ class Client:
             # A TPU checks that peers give the same number. jaxlib's own would differ with a program's every detail.
             self._launches[ranks] += 1
             run = functools.partial(run, launch_id=self._launches[ranks] % 2**30 + 1)
-        if moved := self._moved:
-            return lambda buffers: run([moved.get(id(buffer), buffer) for buffer in buffers])
         return run
+
+    def current(self, buffers: list[Buffer]) -> list[Buffer]:
+        """The buffers, with each that belongs to an earlier client replaced."""
+        return [self._moved.get(id(buffer), buffer) for buffer in buffers] if self._moved else buffers
+
+    def result_handler(self, device: int, template: jax.ShapeDtypeStruct) -> Any:
+        """What makes one of a launch's results into a buffer."""
+        return _result_handler(self.device(device), template.shape, template.dtype)
 
     def upload(self, device: int, host: NDArray[Any]) -> Buffer:
         return _jax.batched_device_put(
@@ -152,7 +168,7 @@ class Client:
         """The result may be the buffer's own memory. Unlike np.asarray, this keeps no copy on the buffer."""
         buffer = self._moved.get(id(buffer), buffer)
         buffer.block_until_ready()  # This wait, unlike the copy's, lets Ctrl-C through.
-        return buffer._single_device_array_to_np_array_did_copy()[0]
+        return to_numpy_did_copy(buffer)[0]
 
     def transfer(self, buffer: Buffer, device: int) -> Buffer:
         with jax.enable_x64(True):
@@ -170,7 +186,7 @@ class Client:
     ) -> Executable:
         if b"lapack_" in code:
             # Lowering such a call finds LAPACK's routines. Without that, running it would crash.
-            importlib.import_module("jaxlib.cpu._lapack").initialize()
+            importlib.import_module(LAPACK).initialize()
         return self._client.deserialize_executable(code, *_placement(self._replicas(device, ranks), options))
 
     @contextlib.contextmanager
@@ -204,6 +220,11 @@ def _sharding(device: Any) -> jax.sharding.Sharding:
 @functools.lru_cache(4096)
 def _aval(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
     return jax.core.ShapedArray(shape, dtype)
+
+
+@functools.lru_cache(4096)
+def _result_handler(device: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    return xla_client.array_result_handler(_aval(shape, dtype), _sharding(device), committed=True, _skip_checks=True)
 
 
 def _open_tpu() -> Client:
@@ -266,20 +287,15 @@ class TpuCompiler:
             os.environ.setdefault("TPU_WORKER_ID", "0")
             os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Its lock file guards chips, and there are none.
         self.target = Target("tpu", chip)
-        topology = topology or _settings.TOPOLOGIES[chip]
+        topology = topology or CHIPS[chip].topology
         self.version = f"{topology} {_libtpu_version()}"
-        self.devices = xla_bridge.make_pjrt_tpu_topology(topology)._make_compile_only_devices()
+        self.devices = compile_only_devices(xla_bridge.make_pjrt_tpu_topology(topology))
 
     def compile(self, module: Any, options: Mapping[str, Any], ranks: Sequence[int] = ()) -> Executable:
         if max(ranks, default=0) >= len(self.devices):
             raise ValueError(f"its slice has {len(self.devices)} chips, which is too few for the ranks {list(ranks)}.")
         chips = [self.devices[rank] for rank in ranks or (0,)]
         return chips[0].client.compile(module, *_placement(chips, options))
-
-
-def result_handlers(buffers: Sequence[Buffer]) -> list[Any]:
-    """What makes a launch's results into buffers like these."""
-    return [xla_client.array_result_handler(x.aval, x.sharding, committed=True, _skip_checks=True) for x in buffers]
 
 
 def working_bytes(executable: Executable) -> int:
@@ -290,3 +306,11 @@ def working_bytes(executable: Executable) -> int:
         return 0
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return held + memory.temp_size_in_bytes
+
+
+def code_bytes(executable: Executable, module: Any) -> int:
+    """About what a loaded program takes: its code, and its HLO with its constants, which grow with its module."""
+    module.operation.write_bytecode(file := io.BytesIO())
+    with contextlib.suppress(XlaError):
+        return _LOADED_BYTES + max(executable.size_of_generated_code_in_bytes(), 0) + _HLO_GROWTH * file.tell()
+    return _LOADED_BYTES + _HLO_GROWTH * file.tell()

@@ -3,16 +3,16 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from torch_tpu import _C
 from torch_tpu._lru import Lru
 from torch_tpu.lowering.ir import Signature
 from torch_tpu.runtime import events
+from torch_tpu.runtime.events import Difference
+from torch_tpu.runtime.sites import Site
 
 _RECOMPILES_TO_WARN = 12
-_FUSED = 0
 
 _PAD = (
     "Keep shapes the same from step to step: pad inputs to a few sizes, such as multiples of 64, and generate with a "
@@ -20,15 +20,6 @@ _PAD = (
 )
 _HOLD_STILL = "Pass a value that changes as a tensor, or keep it the same from step to step."
 _SAME_OPS = "Run the same ops at each step, or call torch.tpu.synchronize() around the part that varies."
-
-
-class Difference(NamedTuple):
-    reason: str
-    cure: str
-    op: Signature | None = None  # The first whose shapes or constants are new.
-
-
-listeners: list[Callable[[events.Site, Difference], None]] = []  # Told of each recompile, and where it was cut.
 
 
 def _difference(old: Sequence[Signature], new: Sequence[Signature]) -> Difference | None:
@@ -50,7 +41,7 @@ def _difference(old: Sequence[Signature], new: Sequence[Signature]) -> Differenc
 
 
 @dataclasses.dataclass
-class _Line:
+class _SiteHistory:
     signatures: Sequence[Signature] = ()
     recompiles: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     warned: bool = False
@@ -59,30 +50,24 @@ class _Line:
 class Recompiles:
     def __init__(self) -> None:
         self._by_structure: Lru[bytes, Sequence[Signature]] = Lru(256)
-        self._by_site: Lru[events.Site, _Line] = Lru(256)
+        self._by_site: Lru[Site, _SiteHistory] = Lru(256)
         self._warned: set[str] = set()
 
-    def note(self, structure: bytes, signatures: Sequence[Signature], change: str) -> None:
-        """`change` is the reason if these very shapes were compiled before."""
-        site = events.current_site()
-        line = self._by_site.get_or_make(site, _Line)
-        fused = _C.eager_mode() == _FUSED
-        earlier = self._by_structure.get(structure) or (line.signatures if fused else None)
-        line.signatures = self._by_structure.put(structure, signatures)
-        difference = (
-            Difference(change, _HOLD_STILL) if change else _difference(earlier, signatures) if earlier else None
-        )
-        if difference is None:
-            size = f"{len(signatures)} ops, ending in " if len(signatures) > 1 else ""
-            events.record("compile", site, f"{size}{signatures[-1]}")
+    def note(self, event: events.GraphCompiled) -> None:
+        site, signatures = event.site, event.signatures
+        history = self._by_site.get_or_make(site, _SiteHistory)
+        fused = event.reason is not _C.CutReason.EAGER_MODE
+        earlier = self._by_structure.get(event.structure) or (history.signatures if fused else None)
+        history.signatures = self._by_structure.put(event.structure, signatures)
+        difference = _difference(earlier, signatures) if earlier else None
+        difference = Difference(event.change, _HOLD_STILL) if event.change else difference
+        events.emit(events.CompileExplained(event, difference))
+        if difference is None or not fused:
             return
         reason, cure, _ = difference
-        for listener in listeners:
-            listener(site, difference)
-        events.record("recompile", site, f"{len(signatures)} ops; {reason}")
-        line.recompiles[cure] += 1
-        if fused and line.recompiles[cure] == _RECOMPILES_TO_WARN and cure not in self._warned and not line.warned:
-            line.warned = True
+        history.recompiles[cure] += 1
+        if history.recompiles[cure] == _RECOMPILES_TO_WARN and cure not in self._warned and not history.warned:
+            history.warned = True
             self._warned.add(cure)
             message = f"The tpu device keeps compiling at {site}: {reason}. {cure} torch.tpu.explain() lists each one."
             warnings.warn_explicit(message, UserWarning, site.file, site.line)

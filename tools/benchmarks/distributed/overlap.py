@@ -9,7 +9,6 @@ import types
 from pathlib import Path
 from typing import Any
 
-import jax
 import torch
 import torch.distributed as dist
 from absl import app, flags
@@ -18,14 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 from examples.distributed.model import Config, Transformer
 from examples.distributed.parallel import PARALLELISMS, make_mesh, parallelize, step
 from tools.benchmarks.distributed.schedule import measure
+from tools.benchmarks.estimates import estimating
 from torch_tpu import _C
-from torch_tpu.device import _startup
 from torch_tpu.distributed import spmd_safe
 from torch_tpu.distributed._group import Group
-from torch_tpu.lowering.module import lower
-from torch_tpu.runtime import pjrt
-from torch_tpu.runtime.capture import read_graph
-from torch_tpu.runtime.family import Family
 from torch_tpu.runtime.peers import Watchdog, order
 
 _PARALLELISMS = flags.DEFINE_multi_enum("parallelism", PARALLELISMS, PARALLELISMS, "Which steps to compile.")
@@ -35,28 +30,6 @@ _DUMP = flags.DEFINE_string("dump", None, "A folder for the scheduled programs."
 _CONFIG = Config(context=128, width=512, layers=2)
 _BATCH = 32
 _RANKS = 8
-
-
-class _CompileOnly:
-    """Takes the executor's place. It runs nothing, and keeps the last graph."""
-
-    def __init__(self) -> None:
-        self._compiler = pjrt.TpuCompiler("v6e")
-
-    def __call__(self, graph: _C.Graph) -> None:
-        traced = read_graph(graph)
-        variant = Family(traced).choose_variant(graph)
-        self._last = traced, variant
-        nothing = types.SimpleNamespace(
-            disassemble_into_single_device_arrays=lambda: [[None]] * (len(variant.outputs) + 1)
-        )
-        graph.launch(lambda _: nothing, _C.Ports([], variant.outputs), [], _C.Trail())
-
-    def schedule(self) -> str:
-        with jax.default_device(_startup.backend().client.device(0)):  # Or JAX would look for platforms of its own.
-            lowered = lower(*self._last, self._compiler.target)
-        options = dict(option.split("=") for option in _OPTIONS.value)
-        return self._compiler.compile(lowered.module, options, lowered.ranks).hlo_modules()[0].to_string()
 
 
 class _GroupWithoutPeers(Group):
@@ -74,17 +47,18 @@ def main(_: list[str]) -> None:
     dist.Backend.register_backend("without_peers", _group_without_peers, extended_api=True, devices=["tpu"])
     dist.init_process_group("without_peers", store=dist.HashStore(), rank=0, world_size=_RANKS)
     order.start(1, lambda: None)
-    _startup.backend().run = recorder = _CompileOnly()
+    options = dict(option.split("=") for option in _OPTIONS.value)
     batch = torch.zeros(_BATCH, _CONFIG.context + 1, dtype=torch.int64)
     for name in _PARALLELISMS.value:
-        mesh = make_mesh(name)
-        with torch.device("tpu"):
-            whole = Transformer(_CONFIG).bfloat16()
-        model = DistributedDataParallel(whole, init_sync=False) if name == "ddp" else parallelize(whole, name, mesh)
-        optimizer = torch.optim.AdamW(model.parameters())
-        for _step in range(3):  # By then the optimizer has its state, and DDP its buckets.
-            _loss = spmd_safe(step)(model, optimizer, batch, mesh)
-        text = recorder.schedule()
+        with estimating("v6e", options) as estimates:
+            mesh = make_mesh(name)
+            with torch.device("tpu"):
+                whole = Transformer(_CONFIG).bfloat16()
+            model = DistributedDataParallel(whole, init_sync=False) if name == "ddp" else parallelize(whole, name, mesh)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for _step in range(3):  # By then the optimizer has its state, and DDP its buckets.
+                _loss = spmd_safe(step)(model, optimizer, batch, mesh)
+        text = estimates[-1].text
         blocking, overlapped, share = measure(text)
         print(f"{name}: {overlapped} of {blocking + overlapped} collectives overlap {share:.0%} of the computation.")
         if _DUMP.value:

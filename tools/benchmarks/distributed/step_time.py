@@ -19,8 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from examples.distributed.model import Config, Transformer
 from examples.distributed.parallel import make_mesh, parallelize, step
 from tools.benchmarks.distributed import jax_step
-from torch_tpu import device
-from torch_tpu.device import _startup
+from torch_tpu import device, runtime
 from torch_tpu.distributed import spmd_safe
 
 _WIDTH = flags.DEFINE_integer("width", 256, "The model's width.")
@@ -46,7 +45,7 @@ def _torch_step(initial: Transformer, parallelism: str, mesh: DeviceMesh, fused:
 
 def _time_steps(initial: Transformer, config: Config, mesh: DeviceMesh, batches: Tensor) -> None:
     # JAX runs on the device's own client, so both use the same chips and the same connections.
-    devices = _startup.backend().client.devices_of(range(dist.get_world_size()))
+    devices = runtime.current().client.devices_of(range(dist.get_world_size()))
     weights = {name: tensor.numpy() for name, tensor in initial.state_dict().items()}
     peer = jax_step.make_step(weights, config, _LEARNING_RATE, devices)
     forms = {

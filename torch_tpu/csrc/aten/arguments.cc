@@ -68,7 +68,8 @@ void GatherOnDevice(const c10::OperatorHandle& op, std::span<c10::IValue> argume
   }
 }
 
-Arguments::Arguments(const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments, Call* call) : plan_(plan), call_(call) {
+Arguments::Arguments(const OpRoute& route, c10::ArrayRef<c10::IValue> arguments, Call* call)
+    : route_(route), call_(call) {
   for (size_t i = 0; i < arguments.size(); ++i) Add(arguments[i], static_cast<int>(i), -1);
   node.ints.append(scalars_.begin(), scalars_.end());
 }
@@ -103,7 +104,7 @@ void Arguments::AddTensor(const at::Tensor& tensor, int argument, int item) {
     return;
   }
   Contents contents = ReadContents(tensor);
-  const bool read = plan_.uses[argument] != OpPlan::Use::kLayout && tensor.numel() > 0;
+  const bool read = route_.uses[argument] != OpRoute::Use::kLayout && tensor.numel() > 0;
   key.Add(kTensor);
   HashView(tensor, *contents.type, key);
   tensors.push_back(&tensor);
@@ -129,7 +130,7 @@ void Arguments::AddNumber(const c10::Scalar& number, int argument, int item) {
   const bool is_float = number.isFloatingPoint();
   const bool is_huge = number.type() == c10::kUInt64;
   const double value = number.toDouble();
-  if (plan_.uses[argument] != OpPlan::Use::kRuntime || is_huge || std::ranges::count(plan_.specialized, value) > 0) {
+  if (route_.uses[argument] != OpRoute::Use::kRuntime || is_huge || std::ranges::count(route_.specialized, value) > 0) {
     key.Add(static_cast<uint64_t>(is_huge) << 8 | (is_float ? kFloat : kInt));
     key.Add(is_float ? std::bit_cast<uint64_t>(value) : is_huge ? number.toUInt64() : number.toLong());
     return;

@@ -28,7 +28,7 @@ void GatherOnDevice(const c10::OperatorHandle& op, std::span<c10::IValue> argume
 class Arguments {
  public:
   // Fills in `call`'s slots and operands, if it is given.
-  Arguments(const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments, Call* call = nullptr);
+  Arguments(const OpRoute& route, c10::ArrayRef<c10::IValue> arguments, Call* call = nullptr);
 
   Hash key;  // Valid in this process only.
   Node node;
@@ -40,7 +40,7 @@ class Arguments {
   void AddTensor(const at::Tensor& tensor, int argument, int item);
   void AddNumber(const c10::Scalar& number, int argument, int item);
 
-  const OpPlan& plan_;
+  const OpRoute& route_;
   Call* call_;
   c10::SmallVector<int64_t, 4> scalars_;
 };

@@ -11,6 +11,7 @@
 #include "torch_tpu/csrc/aten/record.h"
 #include "torch_tpu/csrc/aten/tensors.h"
 #include "torch_tpu/csrc/device/plain_dispatch.h"
+#include "torch_tpu/csrc/graph/cuts.h"
 #include "torch_tpu/csrc/graph/pending.h"
 
 namespace torch_tpu {
@@ -53,7 +54,7 @@ at::Tensor Compact(const at::Tensor& tensor) {
 
 void Download(const at::Tensor& tensor, void* data) {
   const Contents contents = ReadContents(tensor);
-  Synchronize(tensor.device().index(), [&](Runtime& runtime) {
+  Read(tensor.device().index(), contents.value.get(), CutReason::kHostRead, [&](Runtime& runtime) {
     if (contents.value) {
       runtime.Download(*contents.value, data);
     } else {
@@ -106,9 +107,8 @@ void CopyBetweenDevices(const at::Tensor& destination, const at::Tensor& tensor)
   Contents contents = ReadContents(source);
   if (const ValuePtr there = std::exchange(contents.value, {})) {
     contents.value = c10::make_intrusive<Value>(contents.type);
-    Synchronize(source.device().index(), [&](Runtime& runtime) {
-      contents.value->Settle(Value::State::kReady, runtime.Transfer(*there, device));
-    });
+    Read(source.device().index(), there.get(), CutReason::kDeviceCopy,
+         [&](Runtime& runtime) { contents.value->Settle(Value::State::kReady, runtime.Transfer(*there, device)); });
   }
   CopyOnDevice(destination, Rehome(source, NewStorage(device, std::move(contents)), c10::DispatchKey::PrivateUse1));
 }
@@ -142,7 +142,7 @@ at::Tensor& Copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking
       CopyOnDevice(self, source);
     }
   }
-  if (self.is_privateuseone()) FinishOp(self.device().index());
+  if (self.is_privateuseone()) AfterOp(self.device().index());
   return self;
 }
 
@@ -193,8 +193,8 @@ void CopyOnDevice(const at::Tensor& destination, const at::Tensor& source) {
     HashView(destination, *old.type, key);
     HashView(source, *from.type, key);
     Node node;
-    node.signature =
-        FindCallPlan(key, [&] { return GetFrontend().PlanCopy(View(destination, old.type), View(source, from.type)); });
+    node.signature = FindCallSpec(
+        key, [&] { return GetFrontend().SpecifyCopy(View(destination, old.type), View(source, from.type)); });
     node.operands = {old.value, from.value};
     node.ints = {destination.storage_offset(), source.storage_offset()};
     node.results = {c10::make_intrusive<Value>(old.type)};

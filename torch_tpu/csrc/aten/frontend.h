@@ -10,7 +10,7 @@ namespace torch_tpu {
 using Stack = torch::jit::Stack;
 
 // How the recording kernel serves an op, whatever its arguments.
-struct OpPlan {
+struct OpRoute {
   enum class Kind : uint8_t {
     kRecord,    // As a node.
     kInPlace,   // As `functional`, written to its first argument.
@@ -61,7 +61,7 @@ struct Call {
 };
 
 // What to do with each call of one signature.
-struct CallPlan : Signature {
+struct CallSpec : Signature {
   struct Result {
     c10::DimVector sizes;
     c10::DimVector strides;
@@ -74,11 +74,12 @@ struct CallPlan : Signature {
     c10::IValue constant;
   };
 
-  OpPlan::Kind kind = OpPlan::Kind::kRecord;  // Or kKernel, or kFallback.
+  OpRoute::Kind kind = OpRoute::Kind::kRecord;  // Or kKernel, or kFallback.
   Handle kernel;
   std::vector<Result> results;  // Those that are returned, then the new values of `written`.
   std::vector<Return> returns;
   std::vector<size_t> written;  // The operands that the op mutates.
+  size_t nbytes = 0;            // Of the host's memory that its payload holds.
   uint64_t draws = 0;           // From the random generator.
   bool has_effect = false;      // Worth a node, although it may have no elements to compute.
 };
@@ -88,9 +89,9 @@ class Frontend {
  public:
   virtual ~Frontend() = default;
 
-  virtual OpPlan PlanOp(const c10::OperatorHandle& op) = 0;
-  virtual CallPlan PlanCall(const Call& call) = 0;
-  virtual CallPlan PlanCopy(const View& destination, const View& source) = 0;
+  virtual OpRoute RouteOp(const c10::OperatorHandle& op) = 0;
+  virtual CallSpec SpecifyCall(const Call& call) = 0;
+  virtual CallSpec SpecifyCopy(const View& destination, const View& source) = 0;
   virtual void RunKernel(const Handle& kernel, const c10::OperatorHandle& op, Stack& stack) = 0;
   // Counts a fallback and warns of it, or raises if they are forbidden.
   virtual void NoteFallback(const c10::OperatorHandle& op) = 0;

@@ -9,25 +9,25 @@
 #include <set>
 
 #include "torch_tpu/csrc/aten/arguments.h"
+#include "torch_tpu/csrc/aten/bounded_cache.h"
 #include "torch_tpu/csrc/aten/copy.h"
 #include "torch_tpu/csrc/aten/inference.h"
-#include "torch_tpu/csrc/aten/plan_cache.h"
 #include "torch_tpu/csrc/aten/record.h"
 #include "torch_tpu/csrc/device/devices.h"
 #include "torch_tpu/csrc/device/plain_dispatch.h"
 #include "torch_tpu/csrc/graph/capture.h"
-#include "torch_tpu/csrc/graph/pending.h"
+#include "torch_tpu/csrc/graph/cuts.h"
 
 namespace torch_tpu {
 namespace {
 
-using Kind = OpPlan::Kind;
+using Kind = OpRoute::Kind;
 
 Frontend* frontend = nullptr;
-auto* const op_plans = new PlanCache<c10::OperatorHandle, OpPlan>;
+auto* const op_routes = new BoundedCache<c10::OperatorHandle, OpRoute>;
 
-std::shared_ptr<const OpPlan> PlanOf(const c10::OperatorHandle& op) {
-  return op_plans->Get(op, [&] { return frontend->PlanOp(op); });
+std::shared_ptr<const OpRoute> RouteOf(const c10::OperatorHandle& op) {
+  return op_routes->Get(op, [&] { return frontend->RouteOp(op); });
 }
 
 void RunOnCpu(const c10::OperatorHandle& op, Stack& stack) {
@@ -42,44 +42,44 @@ void RunOnCpu(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 // Serves an op that is not derived from another. Returns false, leaving the stack alone, if only the CPU can.
-bool Serve(const c10::OperatorHandle& op, const OpPlan& plan, c10::DeviceIndex device, Stack& stack) {
-  if (plan.kind == Kind::kKernel) {
-    frontend->RunKernel(plan.kernel, op, stack);
+bool Serve(const c10::OperatorHandle& op, const OpRoute& route, c10::DeviceIndex device, Stack& stack) {
+  if (route.kind == Kind::kKernel) {
+    frontend->RunKernel(route.kernel, op, stack);
     return true;
   }
-  if (plan.kind != Kind::kRecord) return false;
-  const auto call = Record(op, plan, device, stack);
+  if (route.kind != Kind::kRecord) return false;
+  const auto call = Record(op, route, device, stack);
   if (call->kind == Kind::kKernel) frontend->RunKernel(call->kernel, op, stack);
   return call->kind != Kind::kFallback;
 }
 
-void CheckOverlap(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination) {
-  if (!plan.may_self_overlap) at::assert_no_internal_overlap(destination);
+void CheckOverlap(const OpRoute& route, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination) {
+  if (!route.may_self_overlap) at::assert_no_internal_overlap(destination);
   for (const c10::IValue& input : inputs) {
     ForEachTensor(input, [&](const at::Tensor& tensor) {
-      if (plan.no_aliasing) {
+      if (route.no_aliasing) {
         at::assert_no_overlap(destination, tensor);
-      } else if (!plan.may_self_overlap) {
+      } else if (!route.may_self_overlap) {
         at::assert_no_partial_overlap(destination, tensor);
       }
     });
   }
 }
 
-void WriteResult(const OpPlan& plan, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination,
+void WriteResult(const OpRoute& route, c10::ArrayRef<c10::IValue> inputs, const at::Tensor& destination,
                  const at::Tensor& result) {
   const at::ScalarType from = result.scalar_type();
   const at::ScalarType to = destination.scalar_type();
-  TORCH_CHECK(!plan.exact_dtype || from == to, "Expected out tensor to have dtype ", from, ", but got ", to,
+  TORCH_CHECK(!route.exact_dtype || from == to, "Expected out tensor to have dtype ", from, ", but got ", to,
               " instead");
   TORCH_CHECK(c10::canCast(from, to), "result type ", from, " can't be cast to the desired output type ", to);
-  CheckOverlap(plan, inputs, destination);
-  if (plan.kind == Kind::kInPlace) {
+  CheckOverlap(route, inputs, destination);
+  if (route.kind == Kind::kInPlace) {
     TORCH_CHECK(destination.sizes() == result.sizes(), "output with shape ", destination.sizes(),
                 " doesn't match the broadcast shape ", result.sizes());
   } else if (const PlainDispatch plain; at::native::resize_output(destination, result.sizes())) {
     destination.as_strided_(result.sizes(), result.strides());
-    CheckOverlap(plan, inputs, destination);
+    CheckOverlap(route, inputs, destination);
   }
   CopyOnDevice(destination, result);
 }
@@ -91,12 +91,12 @@ c10::IValue DefaultOf(const c10::Argument& argument) {
 }
 
 // Serves an in-place or out= op: its functional form, then a write to each destination.
-bool ServeVariant(const c10::OperatorHandle& op, const c10::OperatorHandle& functional, const OpPlan& plan,
+bool ServeVariant(const c10::OperatorHandle& op, const c10::OperatorHandle& functional, const OpRoute& route,
                   c10::DeviceIndex device, Stack& stack) {
   const size_t count = op.schema().arguments().size();
   const size_t written = functional.schema().returns().size();
   const auto arguments = torch::jit::last(stack, count);
-  const bool in_place = plan.kind == Kind::kInPlace;
+  const bool in_place = route.kind == Kind::kInPlace;
   const auto destinations = in_place ? arguments.slice(0, 1) : arguments.slice(count - written);
   const auto inputs = in_place ? arguments.slice(1) : arguments.slice(0, count - written);
   for (const c10::IValue& destination : destinations) {
@@ -108,19 +108,19 @@ bool ServeVariant(const c10::OperatorHandle& op, const c10::OperatorHandle& func
   const Capture* capture = Capture::Current();
   if (capture == nullptr || capture->checked_op != op.schema().name()) {
     Stack call;
-    call.reserve(plan.sources.size() + written);
-    for (size_t i = 0; i < plan.sources.size(); ++i) {
-      const int source = plan.sources[i];
-      call.push_back(source >= 0                    ? arguments[source]
-                     : source == OpPlan::kOutDevice ? c10::IValue(c10::Device(kTpu, device))
-                                                    : DefaultOf(functional.schema().arguments()[i]));
+    call.reserve(route.sources.size() + written);
+    for (size_t i = 0; i < route.sources.size(); ++i) {
+      const int source = route.sources[i];
+      call.push_back(source >= 0                     ? arguments[source]
+                     : source == OpRoute::kOutDevice ? c10::IValue(c10::Device(kTpu, device))
+                                                     : DefaultOf(functional.schema().arguments()[i]));
     }
-    if (plan.dtype_argument >= 0 && call[plan.dtype_argument].isNone()) {
-      call[plan.dtype_argument] = destinations[0].toTensor().scalar_type();
+    if (route.dtype_argument >= 0 && call[route.dtype_argument].isNone()) {
+      call[route.dtype_argument] = destinations[0].toTensor().scalar_type();
     }
-    if (!Serve(functional, *PlanOf(functional), device, call)) return false;
+    if (!Serve(functional, *RouteOf(functional), device, call)) return false;
     for (size_t i = 0; i < written; ++i) {
-      if (call[i].toTensor().defined()) WriteResult(plan, inputs, destinations[i].toTensor(), call[i].toTensor());
+      if (call[i].toTensor().defined()) WriteResult(route, inputs, destinations[i].toTensor(), call[i].toTensor());
     }
   }
   const auto first = stack.end() - static_cast<ptrdiff_t>(count);
@@ -140,13 +140,13 @@ void Kernel(const c10::OperatorHandle& op, Stack* stack) {
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   }
-  const auto plan = PlanOf(op);
+  const auto route = RouteOf(op);
   const c10::DeviceIndex device = DeviceOfCall(torch::jit::last(*stack, op.schema().arguments().size()));
-  const auto& functional = plan->functional;
+  const auto& functional = route->functional;
   const bool served =
-      functional ? ServeVariant(op, *functional, *plan, device, *stack) : Serve(op, *plan, device, *stack);
+      functional ? ServeVariant(op, *functional, *route, device, *stack) : Serve(op, *route, device, *stack);
   if (!served) RunOnCpu(op, *stack);
-  FinishOp(device);
+  AfterOp(device);
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&Kernel>()); }
@@ -171,9 +171,9 @@ void RegisterKernels(const std::vector<std::string>& names) {
   }
 }
 
-void ForgetPlans() {
-  op_plans->Clear();
-  ForgetCallPlans();
+void ForgetOps() {
+  op_routes->Clear();
+  ForgetCallSpecs();
 }
 
 }  // namespace torch_tpu

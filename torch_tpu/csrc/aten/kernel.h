@@ -10,6 +10,6 @@ namespace torch_tpu {
 void RegisterKernels(const std::vector<std::string>& names);
 
 // Asks the frontend again about every op, after it has learnt a new one.
-void ForgetPlans();
+void ForgetOps();
 
 }  // namespace torch_tpu

@@ -4,19 +4,19 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "torch_tpu/csrc/aten/arguments.h"
+#include "torch_tpu/csrc/aten/bounded_cache.h"
 #include "torch_tpu/csrc/aten/copy.h"
 #include "torch_tpu/csrc/aten/observer.h"
-#include "torch_tpu/csrc/aten/parameter_cuts.h"
-#include "torch_tpu/csrc/aten/plan_cache.h"
 #include "torch_tpu/csrc/aten/tensors.h"
 #include "torch_tpu/csrc/device/generator.h"
 #include "torch_tpu/csrc/graph/capture.h"
+#include "torch_tpu/csrc/graph/cuts.h"
 #include "torch_tpu/csrc/graph/pending.h"
 
 namespace torch_tpu {
 namespace {
 
-auto* const call_plans = new PlanCache<Hash, CallPlan, Hash::Bucket>;
+auto* const call_specs = new BoundedCache<Hash, CallSpec, Hash::Bucket>;
 std::atomic<int> precision_override = -1;
 
 int Precision() {
@@ -32,22 +32,22 @@ int Precision() {
   }
 }
 
-void PushReturns(const CallPlan& plan, c10::ArrayRef<at::Tensor> results, size_t argument_count, Stack& stack) {
+void PushReturns(const CallSpec& spec, c10::ArrayRef<at::Tensor> results, size_t argument_count, Stack& stack) {
   const size_t first = stack.size() - argument_count;
   const at::Tensor* next = results.begin();
-  for (const CallPlan::Return& value : plan.returns) {
+  for (const CallSpec::Return& value : spec.returns) {
     switch (value.kind) {
-      case CallPlan::Return::Kind::kConstant:
+      case CallSpec::Return::Kind::kConstant:
         stack.push_back(value.constant);
         break;
-      case CallPlan::Return::Kind::kResult:
+      case CallSpec::Return::Kind::kResult:
         stack.emplace_back(*next++);
         break;
-      case CallPlan::Return::Kind::kResults:
+      case CallSpec::Return::Kind::kResults:
         stack.emplace_back(c10::List<at::Tensor>(c10::ArrayRef<at::Tensor>(next, value.number)));
         next += value.number;
         break;
-      case CallPlan::Return::Kind::kArgument:
+      case CallSpec::Return::Kind::kArgument:
         stack.push_back(c10::IValue(stack[first + value.number]));
         break;
     }
@@ -61,11 +61,15 @@ void PushReturns(const CallPlan& plan, c10::ArrayRef<at::Tensor> results, size_t
 void SetPrecisionOverride(int precision) { precision_override = precision; }
 int GetPrecisionOverride() { return precision_override; }
 
-std::shared_ptr<const CallPlan> FindCallPlan(const Hash& key, c10::function_ref<CallPlan()> make) {
-  return call_plans->Get(key, make);
+std::shared_ptr<const CallSpec> FindCallSpec(const Hash& key, c10::function_ref<CallSpec()> make) {
+  return call_specs->Get(key, [&] {
+    // A signal handler's own ops would land in the capture of a decomposition or a compiled graph.
+    const auto signals = GetRuntime().DeferSignals();
+    return make();
+  });
 }
 
-void ForgetCallPlans() { call_plans->Clear(); }
+void ForgetCallSpecs() { call_specs->Clear(); }
 
 void CutBeforeForward(const at::Tensor& input) {
   if (!input.requires_grad() || !c10::GradMode::is_enabled() || torch::autograd::get_current_graph_task_id() != -1 ||
@@ -78,38 +82,34 @@ void CutBeforeForward(const at::Tensor& input) {
     return value && value->state() == Value::State::kPending;
   };
   // A parameter is pending when it was just initialised, or just updated by hand.
-  if (cuts_at_pending_parameters && base.is_leaf() && is_pending()) {
-    Flush(input.device().index());
-  } else {
-    NoteForward(input.device().index());
-  }
+  BeforeForward(input.device().index(), base.is_leaf() && is_pending());
 }
 
-std::shared_ptr<const CallPlan> Record(const c10::OperatorHandle& op, const OpPlan& op_plan, c10::DeviceIndex device,
+std::shared_ptr<const CallSpec> Record(const c10::OperatorHandle& op, const OpRoute& route, c10::DeviceIndex device,
                                        Stack& stack) {
-  const size_t count = op_plan.uses.size();
+  const size_t count = route.uses.size();
   GatherOnDevice(op, std::span(stack).last(count), device);
-  Arguments arguments(op_plan, torch::jit::last(stack, count));
+  Arguments arguments(route, torch::jit::last(stack, count));
   for (const at::Tensor* tensor : arguments.tensors) CutBeforeForward(*tensor);
 
-  const int precision = op_plan.reads_precision ? Precision() : 0;
+  const int precision = route.reads_precision ? Precision() : 0;
   arguments.key.Add(std::hash<c10::OperatorHandle>()(op));
   arguments.key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | precision);
-  auto plan = FindCallPlan(arguments.key, [&] {
+  auto spec = FindCallSpec(arguments.key, [&] {
     Call call{op, torch::jit::last(stack, count), device, {}, {}, precision};
-    const Arguments filling_in(op_plan, call.arguments, &call);
-    return GetFrontend().PlanCall(call);
+    const Arguments filling_in(route, call.arguments, &call);
+    return GetFrontend().SpecifyCall(call);
   });
-  if (plan->kind != OpPlan::Kind::kRecord) return plan;
+  if (spec->kind != OpRoute::Kind::kRecord) return spec;
 
   Node& node = arguments.node;
-  if (plan->draws > 0) {
-    const auto [seed, offset] = TakeDraws(arguments.generator, device, plan->draws);
+  if (spec->draws > 0) {
+    const auto [seed, offset] = TakeDraws(arguments.generator, device, spec->draws);
     node.ints.append({static_cast<int64_t>(seed), static_cast<int64_t>(offset)});
   }
   c10::SmallVector<at::Tensor, 3> results;
-  bool computes = plan->has_effect;
-  for (const CallPlan::Result& result : plan->results) {
+  bool computes = spec->has_effect;
+  for (const CallSpec::Result& result : spec->results) {
     const bool has_elements = result.type->nbytes > 0;
     computes = computes || has_elements;
     node.results.push_back(c10::make_intrusive<Value>(result.type));
@@ -117,18 +117,18 @@ std::shared_ptr<const CallPlan> Record(const c10::OperatorHandle& op, const OpPl
                                 result.strides));
   }
   if (computes) {
-    node.signature = plan;
+    node.signature = spec;
     const auto observe = op_observer.load(std::memory_order_relaxed);
     if (observe != nullptr && !node.results.empty() && Capture::Current() == nullptr) observe(node.results[0].get());
     const std::lock_guard lock(GraphLock());
     Append(device, std::move(node));
   }
-  const size_t returned = results.size() - plan->written.size();
-  for (size_t i = 0; i < plan->written.size(); ++i) {
-    CopyOnDevice(*arguments.tensors[plan->written[i]], results[returned + i]);
+  const size_t returned = results.size() - spec->written.size();
+  for (size_t i = 0; i < spec->written.size(); ++i) {
+    CopyOnDevice(*arguments.tensors[spec->written[i]], results[returned + i]);
   }
-  PushReturns(*plan, results, count, stack);
-  return plan;
+  PushReturns(*spec, results, count, stack);
+  return spec;
 }
 
 }  // namespace torch_tpu

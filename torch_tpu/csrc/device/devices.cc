@@ -4,7 +4,7 @@
 
 #include <chrono>
 
-#include "torch_tpu/csrc/graph/pending.h"
+#include "torch_tpu/csrc/graph/cuts.h"
 
 namespace torch_tpu {
 namespace {

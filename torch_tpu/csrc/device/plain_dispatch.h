@@ -11,8 +11,8 @@ struct TracingState;
 
 namespace torch_tpu {
 
-// Sends the backend's own ATen calls straight to kernels: past autograd, autocast, torch.func, torch.jit.trace and the
-// user's modes.
+// Sends the backend's own ATen calls straight to kernels: past autograd, autocast, torch.func, torch.jit.trace, the
+// profiler and the user's modes.
 class PlainDispatch {
  public:
   PlainDispatch();
@@ -25,6 +25,7 @@ class PlainDispatch {
       c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
   at::impl::TorchFunctionDisabledState torch_function_ = at::impl::PythonTorchFunctionTLS::get_disabled_state();
   std::shared_ptr<torch::jit::tracer::TracingState> trace_;
+  bool is_profiled_;
 };
 
 }  // namespace torch_tpu

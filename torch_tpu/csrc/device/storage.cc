@@ -9,6 +9,7 @@
 #include "torch_tpu/csrc/device/plain_dispatch.h"
 #include "torch_tpu/csrc/device/set_aside.h"
 #include "torch_tpu/csrc/graph/capture.h"
+#include "torch_tpu/csrc/graph/cuts.h"
 #include "torch_tpu/csrc/graph/pending.h"
 #include "torch_tpu/csrc/graph/view.h"
 
@@ -30,21 +31,34 @@ struct CountedState : StorageState {
   int64_t counted_bytes = 0;  // None for a storage made while capturing: its memory is never allocated.
   std::unique_ptr<StorageState> set_aside;
   bool was_planned = false;  // Made in a plan that has ended, and not overwritten since.
+  bool is_indexed = false;
+  int64_t overwritten_bytes = 0;  // Of the buffer that it held before its pending value, if nodes still read that.
   CountedState* previous = this;
   CountedState* next = this;
 };
 auto* const ring = new CountedState;
 SpinLock ring_lock;
+// An index of the ring. Only a search fills it, so that making a tensor does not pay for it.
+auto* const by_address = new ska::flat_hash_map<uintptr_t, CountedState*>;
 
 // PyTorch's older format, which pickle uses too, reaches a storage by wrapping its address in a second one.
 StorageState* FindByAddress(const c10::Storage& storage) {
   const std::lock_guard lock(ring_lock);
-  for (CountedState* state = ring->next; state != ring; state = state->next) {
-    if (state->address == reinterpret_cast<uintptr_t>(storage.data())) {
-      return static_cast<size_t>(state->counted_bytes) == storage.nbytes() ? state : nullptr;
-    }
+  // The newest storages come first, so the rest have been indexed before.
+  for (CountedState* state = ring->next; state != ring && !state->is_indexed; state = state->next) {
+    state->is_indexed = by_address->emplace(state->address, state).second;
   }
-  return nullptr;
+  const auto found = by_address->find(reinterpret_cast<uintptr_t>(storage.data()));
+  const bool fits = found != by_address->end() && static_cast<size_t>(found->second->counted_bytes) == storage.nbytes();
+  return fits ? found->second : nullptr;
+}
+
+// The bytes that will be held by nothing but pending nodes once the storage has let go of its value.
+int64_t BytesLeftToNodes(const CountedState& state) {
+  const ValuePtr& value = state.contents.value;
+  if (!value || value->state() == Value::State::kLost) return 0;
+  if (value->state() == Value::State::kPending) return state.overwritten_bytes;
+  return value.use_count() > 1 && value->storage_id == state.address ? state.counted_bytes : 0;
 }
 
 void Free(void* context) {
@@ -54,12 +68,10 @@ void Free(void* context) {
     const std::lock_guard lock(ring_lock);
     state->previous->next = state->next;
     state->next->previous = state->previous;
+    if (state->is_indexed) by_address->erase(state->address);
   }
   usage[state->device].current.fetch_sub(state->counted_bytes, std::memory_order_relaxed);
-  const ValuePtr& value = state->contents.value;
-  if (value && value->state() == Value::State::kReady && value.use_count() > 1 && value->storage_id == state->address) {
-    NotePinned(state->device, state->counted_bytes);
-  }
+  if (const int64_t nbytes = BytesLeftToNodes(*state)) NotePinned(state->device, nbytes);
 }
 
 c10::DataPtr Allocate(c10::DeviceIndex device, Contents contents) {
@@ -142,11 +154,17 @@ StorageState& StorageState::Of(const c10::Storage& storage) {
 }
 
 void StorageState::Assign(Contents next) {
+  // An update in place pins nothing extra, as the old buffer will be donated to the new value. Any other write does.
+  auto& counted = static_cast<CountedState&>(*this);
+  const int64_t left = next.value == contents.value ? 0 : BytesLeftToNodes(counted);
+  const bool is_update = next.value && next.value->state() == Value::State::kPending;
+  counted.overwritten_bytes = is_update ? left : 0;
+  if (!is_update && left > 0) NotePinned(device, left);
   if (next.value) next.value->storage_id.store(address, std::memory_order_relaxed);
   contents = std::move(next);
   untyped = false;
   staged.reset();
-  static_cast<CountedState*>(this)->was_planned = false;
+  counted.was_planned = false;
 }
 
 std::vector<ValuePtr> SetContentsAside() {

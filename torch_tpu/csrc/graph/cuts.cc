@@ -1,77 +1,147 @@
 #include "torch_tpu/csrc/graph/cuts.h"
 
-#include <limits>
+#include <algorithm>
+
+#include "torch_tpu/csrc/graph/capture.h"
+#include "torch_tpu/csrc/graph/launch_queue.h"
+#include "torch_tpu/csrc/graph/pending.h"
 
 namespace torch_tpu {
 namespace {
 
-constexpr size_t kChunkNodes = 256;  // Enough to hide the cost of a launch, and quick to compile.
-constexpr size_t kLongRun = 2048;
-constexpr size_t kTightLoopTurns = 128;  // More than any model has layers, so a forward pass stays whole.
-constexpr size_t kWindow = 32;
+constexpr size_t kMaxPendingOps = 1 << 15;
+constexpr int64_t kMaxPinnedBytes = int64_t{1} << 30;
+constexpr size_t kAll = std::numeric_limits<size_t>::max();
 
-uint64_t Symbol(const Nodes& nodes, size_t i) { return nodes[i].signature->shapes.low; }
+std::atomic<EagerMode> eager_mode = EagerMode::kFused;
+std::atomic<bool> in_spmd_block = false;
 
-struct Loop {
-  size_t begin = 0;
+// The caller's first `count` nodes. Then, as graphs of their own, those of threads that will never cut theirs; and
+// at the ends of a plan, those of all threads.
+std::vector<CutNodes> Take(c10::DeviceIndex device, CutReason reason, size_t count, const Value* needed = nullptr) {
+  RecordingThread& caller = CurrentThread();
+  std::vector<CutNodes> graphs;
+  graphs.push_back({TakeNodes(device, caller, count, needed), {reason, caller.id, in_spmd_block}});
+  const bool everyone = reason == CutReason::kPlan;
+  const auto is_due = [&](const Node& node) { return everyone || node.thread->has_ended; };
+  while (true) {
+    const auto node = std::ranges::find_if(PendingNodes(device), is_due);
+    if (node == PendingNodes(device).end()) return graphs;
+    const auto thread = node->thread;
+    graphs.push_back(
+        {TakeNodes(device, *thread), {everyone ? reason : CutReason::kThreadEnded, thread->id, in_spmd_block}});
+  }
+}
+
+void RaiseFault(c10::DeviceIndex device, Runtime& runtime) { runtime.RaiseFault(device, CurrentThread().id); }
+
+void FlushFirst(c10::DeviceIndex device, CutReason reason, size_t count, c10::function_ref<void(Runtime&)> then = {}) {
+  Launch(device, {.take = [&](bool) { return Take(device, reason, count); }, .resumes = true, .then = then});
+}
+
+// Launches up to the end of the last backward pass.
+void FlushBackward(c10::DeviceIndex device) {
+  const RecordingThread* caller = &CurrentThread();
   size_t end = 0;
-  size_t period = 1;
-
-  size_t turns() const { return (end - begin) / period; }
-};
-
-// The loop that spans the middle half of the nodes, found by the prefix function; or one of no turns.
-Loop FindLoop(const Nodes& nodes) {
-  const size_t start = nodes.size() / 4;
-  const size_t length = nodes.size() / 2;
-  std::vector<size_t> border(length, 0);
-  for (size_t i = 1; i < length; ++i) {
-    size_t k = border[i - 1];
-    while (k > 0 && Symbol(nodes, start + i) != Symbol(nodes, start + k)) k = border[k - 1];
-    border[i] = k + (Symbol(nodes, start + i) == Symbol(nodes, start + k) ? 1 : 0);
-  }
-  Loop loop{start, start + length, length - border.back()};
-  if (loop.turns() < 2) return {};
-  while (loop.begin > 0 && Symbol(nodes, loop.begin - 1) == Symbol(nodes, loop.begin - 1 + loop.period)) --loop.begin;
-  while (loop.end < nodes.size() && Symbol(nodes, loop.end) == Symbol(nodes, loop.end - loop.period)) ++loop.end;
-  return loop;
-}
-
-std::vector<size_t> Chunks(const Loop& loop) {
-  const size_t chunk = (kChunkNodes + loop.period - 1) / loop.period * loop.period;
-  std::vector<size_t> cuts;
-  for (size_t at = loop.begin; at < loop.end; at += chunk) {
-    if (at > 0) cuts.push_back(at);
-  }
-  return cuts;
-}
-
-// The position whose preceding nodes have the least hash: the same place in each turn of a very long loop.
-size_t Landmark(const Nodes& nodes) {
-  size_t best = nodes.size();
-  uint64_t least = std::numeric_limits<uint64_t>::max();
-  for (size_t at = kChunkNodes; at < nodes.size(); ++at) {
-    Hash window;
-    for (size_t i = at - kWindow; i < at; ++i) window.Add(Symbol(nodes, i));
-    if (window.low <= least) {
-      least = window.low;
-      best = at;
+  {
+    const std::lock_guard lock(GraphLock());
+    size_t count = 0;
+    for (const Node& node : PendingNodes(device)) {
+      if (node.thread.get() != caller) continue;
+      ++count;
+      if (node.in_backward) end = count;
     }
   }
-  return best;
+  if (end > 0) FlushFirst(device, CutReason::kBackwardPass, end);
+}
+
+// Launches the whole turns of the loop that has filled the graph, so that each such cut gets the same programs.
+void FlushAtLimit(c10::DeviceIndex device, CutReason reason) {
+  const RecordingThread* caller = &CurrentThread();
+  Nodes nodes;
+  {
+    const std::lock_guard lock(GraphLock());
+    std::ranges::copy_if(PendingNodes(device), std::back_inserter(nodes),
+                         [&](const Node& node) { return node.thread.get() == caller; });
+  }
+  size_t end = kAll;
+  if (!nodes.empty()) {
+    Graph graph(device, nodes);
+    graph.cut.reason = reason;
+    end = GetRuntime().ChooseEnd(graph);
+  }
+  nodes.clear();  // The copies would keep every value live.
+  FlushFirst(device, reason, end);
 }
 
 }  // namespace
 
-std::vector<size_t> CutsOfFinishedRun(const Nodes& nodes) {
-  if (nodes.size() < kLongRun) return {};
-  const Loop loop = FindLoop(nodes);
-  return loop.turns() >= kTightLoopTurns ? Chunks(loop) : std::vector<size_t>{};
+EagerMode GetEagerMode() { return eager_mode; }
+void SetEagerMode(EagerMode mode) { eager_mode = mode; }
+void SetInSpmdBlock(bool is_open) { in_spmd_block = is_open; }
+
+void AfterOp(c10::DeviceIndex device) {
+  const RecordingThread::Pending& pending = CurrentThread().pending[device];
+  const EagerMode mode = eager_mode;
+  const bool pins_too_much = pending.pinned_bytes > kMaxPinnedBytes;
+  const bool may_wait = mode == EagerMode::kFused && !pins_too_much && pending.ops < kMaxPendingOps;
+  if (may_wait || Capture::Current() != nullptr || IsLaunching()) return;
+  if (mode == EagerMode::kBlocking) {
+    Synchronize(device, CutReason::kEagerMode);
+  } else if (mode == EagerMode::kOpByOp) {
+    Flush(device, CutReason::kEagerMode);
+  } else {
+    FlushAtLimit(device, pins_too_much ? CutReason::kMemoryLimit : CutReason::kNodeLimit);
+  }
 }
 
-std::vector<size_t> CutsOfGrowingRun(const Nodes& nodes) {
-  const Loop loop = FindLoop(nodes);
-  return loop.turns() > 0 ? Chunks(loop) : std::vector<size_t>{Landmark(nodes)};
+void NotePinned(c10::DeviceIndex device, int64_t nbytes) { CurrentThread().pending[device].pinned_bytes += nbytes; }
+
+void BeforeForward(c10::DeviceIndex device, bool is_pending_parameter) {
+  RecordingThread::Pending& pending = CurrentThread().pending[device];
+  if (IsLaunching()) return;
+  // FSDP gathers each layer's parameters within the step, and collectives overlap only what is in their own program.
+  if (is_pending_parameter && !in_spmd_block) {
+    Flush(device, CutReason::kPendingParameter);
+  } else if (pending.has_backward) {
+    pending.accumulating = true;
+    FlushBackward(device);
+  }
+}
+
+// When gradients accumulate, the last backward pass is cut like those before it, and so shares their programs.
+void BeforeOptimizerStep(c10::DeviceIndex device) {
+  if (CurrentThread().pending[device].accumulating.exchange(false)) FlushBackward(device);
+}
+
+void AfterOptimizerStep(c10::DeviceIndex device) {
+  FlushFirst(device, CutReason::kOptimizerStep, kAll, [&](Runtime& runtime) { RaiseFault(device, runtime); });
+}
+
+void Flush(c10::DeviceIndex device, CutReason reason) { FlushFirst(device, reason, kAll); }
+
+void Synchronize(c10::DeviceIndex device, CutReason reason) {
+  Launch(device, {.take = [&](bool) { return Take(device, reason, kAll); },
+                  .resumes = true,
+                  .waits = true,
+                  .then = [&](Runtime& runtime) { RaiseFault(device, runtime); }});
+}
+
+void WaitForDevice(c10::DeviceIndex device) {
+  Launch(device, {.take = [](bool) { return std::vector<CutNodes>(); }, .waits = true});
+}
+
+void Read(c10::DeviceIndex device, const Value* value, CutReason reason, c10::function_ref<void(Runtime&)> read) {
+  const auto take = [&](bool is_backlogged) {
+    // What is pending may well depend on the graph that is waiting, and a value that is computed needs neither.
+    const bool is_computed = value == nullptr || value->state() != Value::State::kPending;
+    return is_backlogged && is_computed ? std::vector<CutNodes>() : Take(device, reason, kAll, value);
+  };
+  const auto then = [&](Runtime& runtime) {
+    RaiseFault(device, runtime);
+    read(runtime);
+  };
+  Launch(device, {.take = take, .needed = value, .waits = true, .then = then});
 }
 
 }  // namespace torch_tpu

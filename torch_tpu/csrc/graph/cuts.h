@@ -1,14 +1,41 @@
 #pragma once
 
-#include "torch_tpu/csrc/graph/node.h"
+#include "torch_tpu/csrc/graph/runtime.h"
 
-// Where to cut long runs of nodes. Positions follow from content, so each turn of a loop gets the same programs.
+// When the pending graph is cut, and how much of it is launched. Nothing else decides that: the rest of the package
+// only tells this file what is happening. Each function concerns the calling thread's nodes.
 namespace torch_tpu {
 
-// Where the parts after the first start, in nodes that must all run now. Only a long, tight loop is divided.
-std::vector<size_t> CutsOfFinishedRun(const Nodes& nodes);
+enum class EagerMode : uint8_t { kFused, kOpByOp, kBlocking };
+EagerMode GetEagerMode();
+void SetEagerMode(EagerMode mode);
 
-// Where the parts end, in nodes that have outgrown their bound. What follows the last part stays pending.
-std::vector<size_t> CutsOfGrowingRun(const Nodes& nodes);
+// Whether an spmd_safe block is open, on any thread.
+void SetInSpmdBlock(bool is_open);
+
+// An op has been recorded. Launches what the eager mode, or a limit on the pending graph, says must not wait.
+void AfterOp(c10::DeviceIndex device);
+
+// A buffer of this size is now held by nothing but pending nodes.
+void NotePinned(c10::DeviceIndex device, int64_t nbytes);
+
+// An op of a forward pass is about to read a tensor that requires a gradient.
+void BeforeForward(c10::DeviceIndex device, bool is_pending_parameter);
+
+void BeforeOptimizerStep(c10::DeviceIndex device);
+// Also raises a fault that is already known, since a loop that never reads would not hear of it otherwise.
+void AfterOptimizerStep(c10::DeviceIndex device);
+
+// Launches what is pending, without waiting for the device.
+void Flush(c10::DeviceIndex device, CutReason reason);
+
+// Launches what is pending, waits for the device, and raises the thread's first fault.
+void Synchronize(c10::DeviceIndex device, CutReason reason = CutReason::kSynchronize);
+
+// Only waits for what has been launched.
+void WaitForDevice(c10::DeviceIndex device);
+
+// Like Synchronize, but it waits for no compile that `value` does not need. Then it calls `read` under the launch lock.
+void Read(c10::DeviceIndex device, const Value* value, CutReason reason, c10::function_ref<void(Runtime&)> read);
 
 }  // namespace torch_tpu

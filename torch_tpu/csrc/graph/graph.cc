@@ -42,13 +42,20 @@ int32_t Graph::Refer(Value* value) {
 }
 
 void DropLostNodes(Nodes& nodes) {
-  std::erase_if(nodes, [](const Node& node) {
-    for (const ValuePtr& operand : node.operands) {
-      if (!operand || operand->state() != Value::State::kLost) continue;
-      for (const ValuePtr& result : node.results) result->Settle(Value::State::kLost, operand->handle());
-      return true;
+  const auto is_lost = [](const ValuePtr& value) { return value && value->state() == Value::State::kLost; };
+  bool any_lost = false;
+  for (Node& node : nodes) {
+    // A node with neither a flag nor a new value gives the old one.
+    if (node.signature->keeps_old_value && is_lost(node.operands[0])) node.operands[0] = node.operands[2] = {};
+    if (const auto* lost = std::ranges::find_if(node.operands, is_lost); lost != node.operands.end()) {
+      for (const ValuePtr& result : node.results) result->Settle(Value::State::kLost, (*lost)->handle());
+      any_lost = true;
     }
-    return false;
+    any_lost = any_lost || std::ranges::any_of(node.results, is_lost);
+  }
+  if (!any_lost) return;
+  std::erase_if(nodes, [&](const Node& node) {
+    return std::ranges::any_of(node.operands, is_lost) || std::ranges::any_of(node.results, is_lost);
   });
 }
 

@@ -6,11 +6,19 @@
 #include <limits>
 #include <string>
 
+#include "torch_tpu/csrc/graph/cut_reason.h"
 #include "torch_tpu/csrc/graph/node.h"
 
 namespace torch_tpu {
 
-// A run of nodes, numbered and hashed: one program. It borrows the nodes.
+// How nodes came to be launched.
+struct Cut {
+  CutReason reason = CutReason::kSynchronize;
+  uint64_t thread = 0;  // The id of the thread to which their faults are raised.
+  bool in_spmd_block = false;
+};
+
+// A run of nodes, numbered and hashed. It borrows the nodes.
 class Graph {
  public:
   // A reference is a result's index, the complement of an input's index, or this.
@@ -33,9 +41,9 @@ class Graph {
   Hash structure;
   Hash shapes;
 
-  // The runtime's answer. If it gives neither, the graph is numbered and offered again.
-  bool done = false;           // Each live result is settled.
-  std::vector<size_t> splits;  // Run it in parts, which start at these nodes.
+  Cut cut;
+  uint64_t serial = 0;    // How many graphs the runtime has taken for this device before.
+  bool is_taken = false;  // The runtime has taken charge of the live results. Until then, the graph is offered again.
 
  private:
   struct Entry {
@@ -45,7 +53,7 @@ class Graph {
   ska::flat_hash_map<Value*, Entry> entries_;
 };
 
-// Removes the nodes that depend on a lost value, and passes its error on to their results.
+// Removes the nodes whose results are lost, and those that depend on a lost value, whose error their results inherit.
 void DropLostNodes(Nodes& nodes);
 
 }  // namespace torch_tpu

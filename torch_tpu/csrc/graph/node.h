@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "torch_tpu/csrc/graph/recording_thread.h"
 #include "torch_tpu/csrc/graph/value.h"
 
 namespace torch_tpu {
@@ -13,6 +14,9 @@ struct Signature {
   Hash structure;  // Of the op, dtypes and ranks. The same in every process.
   Hash shapes;     // Of that, the shapes and the static arguments. The same in every process.
   Handle payload;  // What the lowering knows of it.
+  size_t ops = 1;  // More for a subgraph, such as one from torch.compile.
+  // Its operands are a flag, a storage's old value and its new one: see aten/step_guard.h.
+  bool keeps_old_value = false;
 };
 
 // One recorded call.
@@ -23,6 +27,8 @@ struct Node {
   c10::SmallVector<int64_t, 4> ints;  // An offset an operand, then integer scalars, then a seed and its offset.
   c10::SmallVector<double, 2> floats;
   bool recomputed = false;  // Part of a forward pass that activation checkpointing runs again.
+  bool in_backward = false;
+  c10::intrusive_ptr<RecordingThread> thread;  // Null in a capture.
 };
 using Nodes = std::vector<Node>;
 

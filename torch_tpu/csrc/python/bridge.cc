@@ -27,7 +27,7 @@ void ReleaseDropped() {
 
 // These are leaked: they are needed until the interpreter is gone.
 py::handle starter;
-py::handle started_backend;
+py::handle current_runtime;
 py::handle set_eval_frame;
 
 }  // namespace
@@ -49,9 +49,11 @@ void Callback::SetStarter(py::object start) {
       py::object(py::module_::import("torch._C").attr("_dynamo").attr("eval_frame").attr("set_eval_frame")).release();
 }
 
-py::handle Callback::backend() const {
-  if (!started_backend) started_backend = starter().release();
-  return started_backend;
+void Callback::Replace(py::object runtime) { std::exchange(current_runtime, runtime.release()).dec_ref(); }
+
+py::handle Callback::runtime() const {
+  if (!current_runtime) current_runtime = starter().release();
+  return current_runtime;
 }
 
 py::tuple ToTuple(c10::IntArrayRef values) {

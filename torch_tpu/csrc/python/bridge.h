@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/record_function.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -23,13 +24,15 @@ class Callback {
   Callback(const Callback&) = delete;
   Callback& operator=(const Callback&) = delete;
 
-  // The function that starts the runtime, and returns the object whose methods the extension calls.
+  // The function that starts the runtime and returns it: see runtime/protocol.py.
   static void SetStarter(py::object start);
-  py::handle backend() const;
+  static void Replace(py::object runtime);
+  py::handle runtime() const;
 
  private:
   py::gil_scoped_acquire gil_;
   py::object frame_hook_;
+  at::RecordFunctionGuard profiled_;  // PlainDispatch hides our ops from the profiler, but not the runtime's spans.
 };
 
 py::tuple ToTuple(c10::IntArrayRef values);
@@ -39,6 +42,8 @@ py::bytes ToPython(const Hash& hash);
 Hash ToHash(const py::handle& digest);
 
 void BindRuntime(py::module_& module);
+void BindLaunch(py::module_& module);
+void BindStepGuard(py::module_& module);
 void BindFrontend(py::module_& module);
 void BindCapture(py::module_& module);
 

@@ -3,7 +3,6 @@
 
 #include <pybind11/chrono.h>
 
-#include "torch_tpu/csrc/aten/parameter_cuts.h"
 #include "torch_tpu/csrc/distributed/backend.h"
 
 namespace torch_tpu {
@@ -66,8 +65,6 @@ void BindDistributed(py::module_& module) {
       .def_readonly("output_splits", &Request::output_splits)
       .def_readonly("input_splits", &Request::input_splits)
       .def_property_readonly("timeout", [](const Request& request) { return Seconds(request.timeout); });
-
-  module.def("set_parameter_cuts", [](bool enabled) { cuts_at_pending_parameters = enabled; });
 
   // PyTorch expects the last two of a backend that can be split. It has no options, and a rank left out has no part.
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")

@@ -2,7 +2,6 @@
 #include "torch_tpu/csrc/aten/frontend.h"
 
 #include <ATen/core/dispatch/ObservedOperators.h>
-#include <ATen/record_function.h>
 #include <pybind11/native_enum.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -15,15 +14,7 @@
 namespace torch_tpu {
 namespace {
 
-using Return = CallPlan::Return;
-
-// Keeps the ops that the frontend calls out of the profiler's list.
-struct Unprofiled {
-  Unprofiled() {
-    if (at::hasCallbacks()) guard.emplace();
-  }
-  std::optional<at::DisableRecordFunctionGuard> guard;
-};
+using Return = CallSpec::Return;
 
 py::list ToPython(c10::ArrayRef<c10::IValue> values) {
   py::list objects;
@@ -54,13 +45,13 @@ c10::IValue ToReturn(const py::handle& object, const c10::Argument& schema) {
   return torch::jit::toIValue(object, schema.real_type());
 }
 
-void AddResult(CallPlan& plan, const at::Tensor& like) {
+void AddResult(CallSpec& spec, const at::Tensor& like) {
   c10::DimVector strides = DenseStrides(like);
   TypePtr type = DenseType(like.scalar_type(), like.sizes(), strides);
-  plan.results.push_back({c10::DimVector(like.sizes()), std::move(strides), std::move(type)});
+  spec.results.push_back({c10::DimVector(like.sizes()), std::move(strides), std::move(type)});
 }
 
-Return AddReturn(CallPlan& plan, const c10::FunctionSchema& schema, size_t index, const py::handle& object) {
+Return AddReturn(CallSpec& spec, const c10::FunctionSchema& schema, size_t index, const py::handle& object) {
   const c10::Argument& returned = schema.returns()[index];
   if (returned.alias_info() != nullptr) {
     const auto& arguments = schema.arguments();
@@ -71,60 +62,61 @@ Return AddReturn(CallPlan& plan, const c10::FunctionSchema& schema, size_t index
   }
   c10::IValue value = ToReturn(object, returned);
   if (value.isTensorList()) {
-    for (const at::Tensor& item : value.toTensorVector()) AddResult(plan, item);
+    for (const at::Tensor& item : value.toTensorVector()) AddResult(spec, item);
     return {Return::Kind::kResults, value.toListRef().size(), {}};
   }
   if (!value.isTensor() || !value.toTensor().defined()) return {Return::Kind::kConstant, 0, std::move(value)};
-  AddResult(plan, value.toTensor());
+  AddResult(spec, value.toTensor());
   return {Return::Kind::kResult, 1, {}};
 }
 
-CallPlan FromSignature(const py::object& signature) {
-  CallPlan plan;
-  plan.structure = ToHash(signature.attr("structure_digest"));
-  plan.shapes = ToHash(signature.attr("digest"));
-  plan.draws = signature.attr("draws").cast<uint64_t>();
-  plan.has_effect = signature.attr("has_effect").cast<bool>();
-  plan.payload = ToHandle(signature);
-  return plan;
+CallSpec FromSignature(const py::object& signature) {
+  CallSpec spec;
+  spec.structure = ToHash(signature.attr("structure_digest"));
+  spec.shapes = ToHash(signature.attr("digest"));
+  spec.ops = signature.attr("ops").cast<size_t>();
+  spec.nbytes = signature.attr("nbytes").cast<size_t>();
+  spec.draws = signature.attr("draws").cast<uint64_t>();
+  spec.has_effect = signature.attr("has_effect").cast<bool>();
+  spec.payload = ToHandle(signature);
+  return spec;
 }
 
 class PythonFrontend final : public Frontend {
  public:
-  OpPlan PlanOp(const c10::OperatorHandle& op) override {
-    return Callback().backend().attr("plan_op")(op.schema().name(), op.schema().overload_name()).cast<OpPlan>();
+  OpRoute RouteOp(const c10::OperatorHandle& op) override {
+    return Callback().runtime().attr("route_op")(op.schema().name(), op.schema().overload_name()).cast<OpRoute>();
   }
 
-  CallPlan PlanCall(const Call& call) override {
+  CallSpec SpecifyCall(const Call& call) override {
     const Callback callback;
     const PlainDispatch plain;
-    const Unprofiled unprofiled;
-    const py::object answer = callback.backend().attr("plan_call")(py::cast(&call, py::return_value_policy::reference));
+    const py::object answer =
+        callback.runtime().attr("specify_call")(py::cast(&call, py::return_value_policy::reference));
     if (!answer.is_none()) CheckNumbersFit(call);
     if (answer.is_none() || PyCallable_Check(answer.ptr()) != 0) {
-      CallPlan plan;
-      plan.kind = answer.is_none() ? OpPlan::Kind::kFallback : OpPlan::Kind::kKernel;
-      plan.kernel = ToHandle(answer);
-      return plan;
+      CallSpec spec;
+      spec.kind = answer.is_none() ? OpRoute::Kind::kFallback : OpRoute::Kind::kKernel;
+      spec.kernel = ToHandle(answer);
+      return spec;
     }
     const auto [signature, returns, written] = answer.cast<std::tuple<py::object, py::list, std::vector<at::Tensor>>>();
-    CallPlan plan = FromSignature(signature);
+    CallSpec spec = FromSignature(signature);
     for (size_t i = 0; i < returns.size(); ++i)
-      plan.returns.push_back(AddReturn(plan, call.op.schema(), i, returns[i]));
-    for (const at::Tensor& operand : written) AddResult(plan, operand);
-    plan.written = signature.attr("written").cast<std::vector<size_t>>();
-    return plan;
+      spec.returns.push_back(AddReturn(spec, call.op.schema(), i, returns[i]));
+    for (const at::Tensor& operand : written) AddResult(spec, operand);
+    spec.written = signature.attr("written").cast<std::vector<size_t>>();
+    return spec;
   }
 
-  CallPlan PlanCopy(const View& destination, const View& source) override {
+  CallSpec SpecifyCopy(const View& destination, const View& source) override {
     const Callback callback;
-    return FromSignature(callback.backend().attr("plan_copy")(ToView(destination), ToView(source)));
+    return FromSignature(callback.runtime().attr("specify_copy")(ToView(destination), ToView(source)));
   }
 
   void RunKernel(const Handle& kernel, const c10::OperatorHandle& op, Stack& stack) override {
     const Callback callback;
     const PlainDispatch plain;
-    const Unprofiled unprofiled;
     const auto& returns = op.schema().returns();
     const size_t count = op.schema().arguments().size();
     const py::object result = FromHandle(kernel)(ToArguments(op, torch::jit::last(stack, count)));
@@ -135,7 +127,7 @@ class PythonFrontend final : public Frontend {
   }
 
   void NoteFallback(const c10::OperatorHandle& op) override {
-    Callback().backend().attr("note_fallback")(c10::toString(op.operator_name()));
+    Callback().runtime().attr("note_fallback")(c10::toString(op.operator_name()));
   }
 };
 
@@ -145,34 +137,34 @@ py::list Operands(const Call& call) {
   return operands;
 }
 
-void BindOpPlan(py::module_& module) {
-  py::native_enum<OpPlan::Kind>(module, "OpKind", "enum.Enum")
-      .value("RECORD", OpPlan::Kind::kRecord)
-      .value("IN_PLACE", OpPlan::Kind::kInPlace)
-      .value("OUT", OpPlan::Kind::kOut)
-      .value("KERNEL", OpPlan::Kind::kKernel)
-      .value("FALLBACK", OpPlan::Kind::kFallback)
+void BindOpRoute(py::module_& module) {
+  py::native_enum<OpRoute::Kind>(module, "OpKind", "enum.Enum")
+      .value("RECORD", OpRoute::Kind::kRecord)
+      .value("IN_PLACE", OpRoute::Kind::kInPlace)
+      .value("OUT", OpRoute::Kind::kOut)
+      .value("KERNEL", OpRoute::Kind::kKernel)
+      .value("FALLBACK", OpRoute::Kind::kFallback)
       .finalize();
-  py::native_enum<OpPlan::Use>(module, "ArgumentUse", "enum.Enum")
-      .value("STATIC", OpPlan::Use::kStatic)
-      .value("RUNTIME", OpPlan::Use::kRuntime)
-      .value("LAYOUT", OpPlan::Use::kLayout)
+  py::native_enum<OpRoute::Use>(module, "ArgumentUse", "enum.Enum")
+      .value("STATIC", OpRoute::Use::kStatic)
+      .value("RUNTIME", OpRoute::Use::kRuntime)
+      .value("LAYOUT", OpRoute::Use::kLayout)
       .finalize();
-  py::class_<OpPlan>(module, "OpPlan")
-      .def(py::init([](OpPlan::Kind kind, py::object kernel) { return OpPlan{kind, ToHandle(std::move(kernel))}; }),
+  py::class_<OpRoute>(module, "OpRoute")
+      .def(py::init([](OpRoute::Kind kind, py::object kernel) { return OpRoute{kind, ToHandle(std::move(kernel))}; }),
            py::arg("kind"), py::arg("kernel") = py::none())
-      .def_readonly_static("DEFAULT", &OpPlan::kDefault)
-      .def_readonly_static("OUT_DEVICE", &OpPlan::kOutDevice)
-      .def_readwrite("uses", &OpPlan::uses)
-      .def_readwrite("specialized", &OpPlan::specialized)
-      .def_readwrite("reads_precision", &OpPlan::reads_precision)
-      .def_readwrite("sources", &OpPlan::sources)
-      .def_readwrite("dtype_argument", &OpPlan::dtype_argument)
-      .def_readwrite("exact_dtype", &OpPlan::exact_dtype)
-      .def_readwrite("no_aliasing", &OpPlan::no_aliasing)
-      .def_readwrite("may_self_overlap", &OpPlan::may_self_overlap)
-      .def("set_functional", [](OpPlan& plan, const char* name, const char* overload) {
-        plan.functional = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+      .def_readonly_static("DEFAULT", &OpRoute::kDefault)
+      .def_readonly_static("OUT_DEVICE", &OpRoute::kOutDevice)
+      .def_readwrite("uses", &OpRoute::uses)
+      .def_readwrite("specialized", &OpRoute::specialized)
+      .def_readwrite("reads_precision", &OpRoute::reads_precision)
+      .def_readwrite("sources", &OpRoute::sources)
+      .def_readwrite("dtype_argument", &OpRoute::dtype_argument)
+      .def_readwrite("exact_dtype", &OpRoute::exact_dtype)
+      .def_readwrite("no_aliasing", &OpRoute::no_aliasing)
+      .def_readwrite("may_self_overlap", &OpRoute::may_self_overlap)
+      .def("set_functional", [](OpRoute& route, const char* name, const char* overload) {
+        route.functional = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
       });
 }
 
@@ -184,7 +176,7 @@ void BindFrontend(py::module_& module) {
   c10::ObservedOperators::getUnobservedOperatorList().insert("torch_tpu::call");
   module.def("dense_strides", [](const at::Tensor& tensor) { return ToTuple(DenseStrides(tensor)); });
 
-  BindOpPlan(module);
+  BindOpRoute(module);
   py::native_enum<Slot::Kind>(module, "SlotKind", "enum.Enum")
       .value("OPERAND", Slot::Kind::kOperand)
       .value("INT", Slot::Kind::kInt)

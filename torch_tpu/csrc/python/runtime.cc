@@ -4,37 +4,55 @@
 #include "torch_tpu/csrc/aten/observer.h"
 #include "torch_tpu/csrc/device/set_aside.h"
 #include "torch_tpu/csrc/python/bridge.h"
+#include "torch_tpu/csrc/python/signals.h"
 
 namespace torch_tpu {
 namespace {
 
+Runtime::Wait ToWait(py::object wait) {
+  if (wait.is_none()) return {};
+  return [handle = ToHandle(std::move(wait))] {
+    const Callback callback;
+    FromHandle(handle)();
+  };
+}
+
 class PythonRuntime final : public Runtime {
  public:
-  void Start() override { Callback().backend(); }
+  void Start() override { Callback().runtime(); }
   void Collect() override { const Callback callback; }
-  void Wait() override { Callback().backend().attr("wait")(); }
+  std::shared_ptr<void> DeferSignals() override { return DeferSignalHandlers(); }
   size_t Capacity(c10::DeviceIndex device) override {
-    return Callback().backend().attr("capacity")(device).cast<size_t>();
+    return Callback().runtime().attr("capacity")(device).cast<size_t>();
   }
-  void Run(Graph& graph) override {
-    Callback().backend().attr("run")(py::cast(&graph, py::return_value_policy::reference));
+  size_t ChooseEnd(const Graph& graph) override {
+    return Callback().runtime().attr("choose_end")(py::cast(&graph, py::return_value_policy::reference)).cast<size_t>();
+  }
+  Wait Run(Graph& graph) override {
+    return ToWait(Callback().runtime().attr("run")(py::cast(&graph, py::return_value_policy::reference)));
+  }
+  Wait Retire(c10::DeviceIndex device, uint64_t serial) override {
+    return ToWait(Callback().runtime().attr("retire")(device, serial));
+  }
+  void RaiseFault(c10::DeviceIndex device, uint64_t thread) override {
+    Callback().runtime().attr("raise_fault")(device, thread);
   }
 
   Handle Upload(c10::DeviceIndex device, const ArrayType& type, const void* data) override {
     const Callback callback;
-    return ToHandle(callback.backend().attr("upload")(device, type.dtype, ToTuple(type.shape),
+    return ToHandle(callback.runtime().attr("upload")(device, type.dtype, ToTuple(type.shape),
                                                       py::memoryview::from_memory(data, type.nbytes)));
   }
 
   void Download(const Value& value, void* data) override {
     const Callback callback;
-    callback.backend().attr("download")(FromHandle(value.handle()),
+    callback.runtime().attr("download")(FromHandle(value.handle()),
                                         py::memoryview::from_memory(data, value.type()->nbytes));
   }
 
   Handle Transfer(const Value& value, c10::DeviceIndex device) override {
     const Callback callback;
-    return ToHandle(callback.backend().attr("transfer")(FromHandle(value.handle()), device));
+    return ToHandle(callback.runtime().attr("transfer")(FromHandle(value.handle()), device));
   }
 
   void WithoutGil(c10::function_ref<void()> wait) override {
@@ -44,59 +62,18 @@ class PythonRuntime final : public Runtime {
   }
 };
 
-// The values that a launch read and wrote, so that a fault found later reaches them. It keeps no buffer alive.
-struct Trail {
-  using Values = std::vector<c10::weak_intrusive_ptr<Value>>;
-
-  static void Add(Values& values, Value* value) { values.emplace_back(ValuePtr::reclaim_copy(value)); }
-
-  static std::vector<uintptr_t> Ids(const Values& values) {
-    std::vector<uintptr_t> ids;
-    for (const auto& value : values) ids.push_back(reinterpret_cast<uintptr_t>(value._unsafe_get_target()));
-    return ids;
+// Loses the results of these nodes. The graph is offered again without them, and without what depends on them.
+void FailNodes(const Graph& graph, const std::vector<size_t>& nodes, py::object fault) {
+  const Handle handle = ToHandle(std::move(fault));
+  for (const size_t node : nodes) {
+    for (const ValuePtr& result : graph.nodes.at(node).results) result->Settle(Value::State::kLost, handle);
   }
-
-  Values inputs;
-  Values outputs;
-  py::object status = py::none();
-};
-
-// The order of a program's arguments and results, converted once.
-struct Ports {
-  std::vector<size_t> inputs;
-  std::vector<size_t> outputs;
-  py::object handlers = py::none();  // jaxlib's makers of each output's array, once known: ten times quicker.
-};
-
-// All in one call, with no Python code in between, so that Ctrl-C cannot come between donating and settling.
-py::list Launch(Graph& graph, const py::handle& execute, const Ports& ports, const py::list& scalars, Trail& trail) {
-  py::list arguments;
-  for (const size_t input : ports.inputs) arguments.append(FromHandle(graph.inputs.at(input)->handle()));
-  for (const py::handle scalar : scalars) arguments.append(scalar);
-  const py::object results = execute(arguments);
-  py::list outputs;
-  if (ports.handlers.is_none()) {
-    const py::list all = results.attr("disassemble_into_single_device_arrays")();
-    for (const py::handle shards : all) outputs.append(shards[py::int_(0)]);
-  } else {
-    outputs = results.attr("consume_with_handlers")(ports.handlers);
-  }
-
-  for (Value* input : graph.inputs) Trail::Add(trail.inputs, input);
-  for (size_t i = 0; i < ports.outputs.size(); ++i) {
-    Value* result = graph.results.at(ports.outputs[i]);
-    result->Settle(Value::State::kReady, ToHandle(outputs[i]));
-    Trail::Add(trail.outputs, result);
-  }
-  trail.status = outputs[ports.outputs.size()];
-  graph.done = true;
-  return outputs;
 }
 
-void Fail(Graph& graph, py::object fault) {
-  const Handle handle = ToHandle(std::move(fault));
-  for (Value* result : graph.results) result->Settle(Value::State::kLost, handle);
-  graph.done = true;
+// Takes the graph without running it. These objects stand for its results' buffers.
+void Settle(Graph& graph, const std::map<size_t, py::object>& results) {
+  for (const auto& [index, buffer] : results) graph.results.at(index)->Settle(Value::State::kReady, ToHandle(buffer));
+  graph.is_taken = true;
 }
 
 template <typename T>
@@ -111,21 +88,20 @@ std::vector<uintptr_t> StorageIds(const std::vector<Value*>& values) {
   return ids;
 }
 
-std::vector<uintptr_t> ResultIds(const Graph& graph) {
+std::vector<uintptr_t> Ids(const std::vector<Value*>& values) {
   std::vector<uintptr_t> ids;
-  ids.reserve(graph.results.size());
-  for (const Value* value : graph.results) ids.push_back(reinterpret_cast<uintptr_t>(value));
+  ids.reserve(values.size());
+  for (const Value* value : values) ids.push_back(reinterpret_cast<uintptr_t>(value));
   return ids;
 }
 
-// None stands for a value that has not been computed.
-py::list Buffers(const std::vector<Value*>& values) {
-  py::list buffers;
-  for (const Value* value : values) buffers.append(value->handle() ? FromHandle(value->handle()) : py::none());
+py::list InputBuffers(const Graph& graph) {
+  py::list buffers(graph.inputs.size());
+  for (size_t i = 0; i < graph.inputs.size(); ++i) buffers[i] = FromHandle(graph.inputs[i]->handle());
   return buffers;
 }
 
-void NoteOp(const Value* result) { Callback().backend().attr("note_op")(reinterpret_cast<uintptr_t>(result)); }
+void NoteOp(const Value* result) { Callback().runtime().attr("note_op")(reinterpret_cast<uintptr_t>(result)); }
 
 // `make` gives the handle of a stand-in, from its dtype and shape.
 void SetAside(const py::function& make) {
@@ -156,29 +132,18 @@ void BindRuntime(py::module_& module) {
   module.def("restore_contents", RestoreContents);
   module.def("observe_ops", [](bool observed) { op_observer = observed ? NoteOp : nullptr; });
 
-  py::class_<Ports>(module, "Ports")
-      .def(py::init<std::vector<size_t>, std::vector<size_t>>())
-      .def_readwrite("handlers", &Ports::handlers);
-
-  py::class_<Trail>(module, "Trail")
-      .def(py::init<>())
-      .def_readonly("status", &Trail::status)
-      .def("input_ids", [](const Trail& trail) { return Trail::Ids(trail.inputs); })
-      .def("output_ids", [](const Trail& trail) { return Trail::Ids(trail.outputs); })
-      .def("lose", [](const Trail& trail, size_t output, py::object fault) {
-        if (const ValuePtr value = trail.outputs.at(output).lock()) {
-          value->Settle(Value::State::kLost, ToHandle(std::move(fault)));
-        }
-      });
-
   py::class_<Graph>(module, "Graph")
       .def_readonly("device", &Graph::device)
+      .def_readonly("serial", &Graph::serial)
+      .def_property_readonly("reason", [](const Graph& graph) { return graph.cut.reason; })
+      .def_property_readonly("thread", [](const Graph& graph) { return graph.cut.thread; })
+      .def_property_readonly(
+          "has_collectives",
+          [](const Graph& graph) { return graph.cut.in_spmd_block || graph.cut.reason == CutReason::kCollective; })
       .def_property_readonly("structure", [](const Graph& graph) { return ToPython(graph.structure); })
       .def_property_readonly("shapes", [](const Graph& graph) { return ToPython(graph.shapes); })
       .def_property_readonly("ints", [](const Graph& graph) { return Bytes(graph.ints); })
       .def_property_readonly("floats", [](const Graph& graph) { return Bytes(graph.floats); })
-      .def_property_readonly(
-          "narrow_floats", [](const Graph& graph) { return Bytes<float>({graph.floats.begin(), graph.floats.end()}); })
       .def_property_readonly("live", [](const Graph& graph) { return py::bytes(graph.live); })
       .def_property_readonly("donatable", [](const Graph& graph) { return py::bytes(graph.donatable); })
       .def("operands", [](const Graph& graph) { return graph.operands; })
@@ -186,13 +151,11 @@ void BindRuntime(py::module_& module) {
       .def("recomputed", Recomputed)
       .def("input_storages", [](const Graph& graph) { return StorageIds(graph.inputs); })
       .def("result_storages", [](const Graph& graph) { return StorageIds(graph.results); })
-      .def("input_buffers", [](const Graph& graph) { return Buffers(graph.inputs); })
-      .def("result_buffers", [](const Graph& graph) { return Buffers(graph.results); })
-      .def("result_ids", ResultIds)
-      .def("launch", Launch)
-      .def("fail", Fail)
-      .def("skip", [](Graph& graph) { graph.done = true; })
-      .def("split", [](Graph& graph, std::vector<size_t> starts) { graph.splits = std::move(starts); });
+      .def("input_buffers", InputBuffers)
+      .def("input_ids", [](const Graph& graph) { return Ids(graph.inputs); })
+      .def("result_ids", [](const Graph& graph) { return Ids(graph.results); })
+      .def("fail_nodes", FailNodes)
+      .def("settle", Settle);
 }
 
 }  // namespace torch_tpu

@@ -35,7 +35,7 @@ class Program(Subgraph):
             recorded = self.record(operands if token is None else [*operands, token])
         assert recorded is not None  # `trace` raises otherwise.
         if token is None:
-            _C.flush(device)
+            _C.flush(device, _C.CutReason.SERVING_STEP)
         return recorded[0]
 
     def trace(self, call: Call, numbers: Sequence[int]) -> Traced:

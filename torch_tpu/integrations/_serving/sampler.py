@@ -62,4 +62,4 @@ class Sampler:
         place = torch.tensor([index], device="cpu").to(device)
         for table, values in ((self.history, history), (self.bias, bias)):
             table.index_copy_(0, place, torch.from_numpy(values[None]).to(device))
-        _C.flush(device.index)
+        _C.flush(device.index, _C.CutReason.SERVING_STEP)

@@ -29,18 +29,10 @@ def check_same_dtype(*arguments: Any, **_: Any) -> None:
 
 
 def check_fill(x: torch.Tensor, value: torch.Tensor | Number) -> None:
-    if not isinstance(value, torch.Tensor):
-        torch.empty(1, dtype=x.dtype).fill_(value)  # Raises if the number overflows the dtype.
-    elif value.dim() != 0:
+    if isinstance(value, torch.Tensor) and value.dim() != 0:
         raise RuntimeError(
             f"fill_ only supports 0-dimension value tensor but got tensor with {value.dim()} dimensions."
         )
-
-
-def check_integer_fill(x: torch.Tensor, value: torch.Tensor | Number) -> None:
-    """A number that is too large for a float becomes infinite. In an integer it would wrap, and look like any other."""
-    if not (x.is_floating_point() or x.is_complex() or isinstance(value, torch.Tensor)):
-        check_fill(x, value)
 
 
 def per_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:

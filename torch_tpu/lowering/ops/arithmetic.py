@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, opmath, widen
-from torch_tpu.lowering.ops.arguments import check_fill, check_integer_fill
+from torch_tpu.lowering.ops.arguments import check_fill
 from torch_tpu.lowering.registry import Promotion, Scalar, Template, aten, kernel, rule, rules
 
 rules(
@@ -85,19 +85,12 @@ def lerp(start: Array, end: Array, weight: Scalar) -> Array:
     return jnp.where(is_near_start, start, end) + jnp.where(is_near_start, weight, weight - 1) * (end - start)
 
 
-def _check_integers_fit(x: torch.Tensor, *numbers: Any) -> None:
-    given = [number for number in numbers if number is not None]
-    if all(isinstance(number, int) for number in given):  # A float among them makes the result a float.
-        for number in given:
-            check_integer_fill(x, number)
-
-
-@rule(aten.clamp, promote=Promotion.COMMON, check=_check_integers_fit)
+@rule(aten.clamp, promote=Promotion.COMMON)
 def clamp(x: Array, low: Scalar | None, high: Scalar | None) -> Array:
     return jnp.clip(x, low, high)
 
 
-rules({aten.clamp_min: jnp.maximum, aten.clamp_max: jnp.minimum}, promote=Promotion.COMMON, check=_check_integers_fit)
+rules({aten.clamp_min: jnp.maximum, aten.clamp_max: jnp.minimum}, promote=Promotion.COMMON)
 
 
 @rule(aten.signbit)
@@ -174,7 +167,7 @@ def power(base: Array, exponent: Array) -> Array:
     return jnp.where(exponent < 0, inverse, product)
 
 
-@rule(aten.pow.Tensor_Scalar, specialize=tuple(_EXACT_POWERS), check=_check_integers_fit)
+@rule(aten.pow.Tensor_Scalar, specialize=tuple(_EXACT_POWERS))
 def power_of_number(base: Array, exponent: Scalar, *, out: Template) -> Array:
     base = convert(base, opmath(out.dtype))
     if isinstance(exponent, int | float) and exponent in _EXACT_POWERS and base.dtype != jnp.bool_:

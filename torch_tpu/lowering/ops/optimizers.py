@@ -21,9 +21,9 @@ Tensors = Sequence[torch.Tensor]
 Arrays = Sequence[Array]
 Update = Callable[..., Sequence[Array]]
 
-_UNSCALE = define("unscale_(Tensor(a!)[] grads, Tensor scale, Tensor? found_inf) -> ()")
+_UNSCALE = define("unscale_(Tensor(a!) grad, Tensor scale, Tensor? found_inf) -> ()")
 _STEP = define(
-    "optimizer_step_(str name, Tensor(a!)[] params, Tensor(b!)[] states, Tensor[] grads, Tensor[] steps, "
+    "optimizer_step_(str name, Tensor(a!) param, Tensor(b!)[] states, Tensor grad, Tensor? step, "
     "Tensor? found_inf, Tensor? lr, float[] numbers, bool[] flags) -> ()"
 )
 
@@ -32,9 +32,9 @@ def _unless(found_inf: Array | None, old: Array, new: Array) -> Array:
     return new if found_inf is None else jnp.where(found_inf.reshape(()) == 1, old, convert(new, old.dtype))
 
 
-@rule(_UNSCALE, meta=no_results, mutates=["grads"])
-def unscale(grads: Arrays, scale: Array, found_inf: Array | None) -> list[Array]:
-    return [_unless(found_inf, grad, widen(grad) / scale.reshape(())) for grad in grads]
+@rule(_UNSCALE, meta=no_results, mutates=["grad"])
+def unscale(grad: Array, scale: Array, found_inf: Array | None) -> Array:
+    return _unless(found_inf, grad, widen(grad) / scale.reshape(()))
 
 
 def _adam(
@@ -77,35 +77,31 @@ def _decayed(grad: Array, param: Array, decay: Array) -> Array:
 _UPDATES: dict[str, Update] = {"adam": _adam, "sgd": _sgd, "adagrad": _adagrad}
 
 
-@rule(_STEP, meta=no_results, mutates=["params", "states"])
+@rule(_STEP, meta=no_results, mutates=["param", "states"])
 def optimizer_step(
     name: str,
-    params: Arrays,
+    param: Array,
     states: Arrays,
-    grads: Arrays,
-    steps: Arrays,
+    grad: Array,
+    step: Array | None,
     found_inf: Array | None,
     lr: Array | None,
     numbers: Sequence[Scalar],
     flags: Sequence[bool],
-) -> tuple[list[Array], list[Array]]:
-    """`states` holds one kind for all the parameters, then the next. A tensor `lr` replaces the first number."""
+) -> tuple[Array, list[Array]]:
+    """A node a parameter, so that those of one shape share a program. A tensor `lr` replaces the first number."""
     maximize, *options = flags
-    numbers = numbers if lr is None else [lr.reshape(()), *numbers[1:]]
-    rows = []
-    for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
-        old, dtype = [param, *states[i :: len(params)]], opmath(param.dtype)
-        new = _UPDATES[name](
-            *options,
-            widen(param),
-            convert(-grad if maximize else grad, dtype),
-            [convert(state, dtype) for state in old[1:]],
-            convert(steps[i].reshape(()), dtype) if steps else None,
-            *(convert(number, dtype) for number in numbers),
-        )
-        rows.append([_unless(found_inf, *pair) for pair in zip(old, new, strict=True)])
-    new_params, *new_states = zip(*rows, strict=True)
-    return list(new_params), [state for kind in new_states for state in kind]
+    numbers, dtype = numbers if lr is None else [lr.reshape(()), *numbers[1:]], opmath(param.dtype)
+    new = _UPDATES[name](
+        *options,
+        widen(param),
+        convert(-grad if maximize else grad, dtype),
+        [convert(state, dtype) for state in states],
+        None if step is None else convert(step.reshape(()), dtype),
+        *(convert(number, dtype) for number in numbers),
+    )
+    param, *states = (_unless(found_inf, *pair) for pair in zip([param, *states], new, strict=True))
+    return param, states
 
 
 def _step(
@@ -128,14 +124,13 @@ def _step(
         require(
             [x.shape for x in tensors] == shapes, f"The fused {name}'s gradients and state must match its parameters"
         )
-    if not params:
-        return
-    if grad_scale is not None:
-        _UNSCALE(grads, grad_scale, found_inf)
     tensor_lr = lr if isinstance(lr, torch.Tensor) and not lr.is_cpu else None
     numbers = [float(lr) if tensor_lr is None else 0.0, weight_decay, *numbers]
-    flat = [state for kind in states for state in kind]
-    _STEP(name, params, flat, grads, steps, found_inf, tensor_lr, numbers, [maximize, *flags])
+    for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
+        if grad_scale is not None:
+            _UNSCALE(grad, grad_scale, found_inf)
+        own, step = [kind[i] for kind in states], steps[i] if steps else None
+        _STEP(name, param, own, grad, step, found_inf, tensor_lr, numbers, [maximize, *flags])
 
 
 def fused_adam(

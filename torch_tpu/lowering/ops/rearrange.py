@@ -7,8 +7,7 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert
-from torch_tpu.lowering.ops.arguments import check_integer_fill
-from torch_tpu.lowering.registry import Number, Scalar, aten, kernel, rule
+from torch_tpu.lowering.registry import Scalar, aten, kernel, rule
 
 
 @rule(aten.flip)
@@ -43,12 +42,7 @@ def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
     return jnp.roll(x, tuple(shifts), tuple(dims) or None)
 
 
-def _check_padding(x: torch.Tensor, pad: Sequence[int], value: Number) -> None:
-    if any(width > 0 for width in pad):
-        check_integer_fill(x, value)
-
-
-@rule(aten.constant_pad_nd, check=_check_padding)
+@rule(aten.constant_pad_nd)
 def constant_pad(x: Array, pad: Sequence[int], value: Scalar) -> Array:
     widths = [(low, high, 0) for low, high in zip(pad[::2], pad[1::2], strict=True)]
     return lax.pad(x, convert(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(widths)) + widths[::-1])

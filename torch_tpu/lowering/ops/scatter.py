@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_tpu.lowering.context import fail_if
 from torch_tpu.lowering.dtypes import convert, is_exact, widen
-from torch_tpu.lowering.ops.arguments import check_fill, check_integer_fill
+from torch_tpu.lowering.ops.arguments import check_fill
 from torch_tpu.lowering.ops.indexing import check_mask_shape, checked_index, is_mask, position_dtype, subscript
 from torch_tpu.lowering.ops.templates import like_input
 from torch_tpu.lowering.registry import Scalar, Template, aten, rule
@@ -46,12 +46,7 @@ def _combine(x: Array, places: Any, values: Scalar, reduce: str | None, include_
     return x // counts if is_exact(x.dtype) else x / counts
 
 
-def _check_source(x: torch.Tensor, dim: int, index: torch.Tensor, source: Any, **_: Any) -> None:
-    if index.numel():
-        check_integer_fill(x, source)
-
-
-@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, check=_check_source)
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
 def scatter(
     x: Array, dim: int, index: Array, source: Scalar, *, reduce: str | None = None, include_self: bool = True
 ) -> Array:

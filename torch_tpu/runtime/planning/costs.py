@@ -6,12 +6,10 @@ import json
 import math
 import re
 
-import jax
-
 from torch_tpu.lowering.ir import Graph
 from torch_tpu.lowering.module import Variant, lower
 from torch_tpu.runtime import pjrt
-from torch_tpu.runtime.compiler import Compiler, options_of
+from torch_tpu.runtime.compiler import Compiler, options_of, refusing
 from torch_tpu.runtime.planning.chips import Slice
 from torch_tpu.runtime.planning.ledger import Cost, Tensor
 from torch_tpu.runtime.planning.set_up import with_plain_fills
@@ -70,24 +68,24 @@ class Estimator(Compiler):
     def _versions(self) -> tuple[object, ...]:
         return *super()._versions, "plan", self._tpu.version
 
-    def program(self, graph: Graph, shapes: bytes, variant: Variant, device: int) -> tuple[Program, bool]:
+    def program(self, graph: Graph, digest: bytes, variant: Variant, device: int) -> Program:
         # XLA would drop all of `model(x)` if its result went unused, as it well may where it has no values.
         last = graph.nodes[-1].results
         if not set(last) & set(variant.outputs):
             variant = variant._replace(outputs=(*variant.outputs, *last))
-        return super().program(graph, shapes, variant, device)
+        return super().program(graph, digest, variant, device)
 
-    def _build(self, key: str, graph: Graph, variant: Variant, device: int) -> tuple[Program, bool]:
+    def _build(self, key: str, graph: Graph, variant: Variant, device: int) -> Program:
         if key not in self._costs:
             if entry := self._disk.load(key):
                 fields = json.loads(entry[0])
                 tensors = [Tensor(dtype, tuple(shape), *rest) for dtype, shape, *rest in fields.pop("temporaries")]
                 self._costs[key] = Cost(**fields, temporaries=tensors)
             else:
-                with jax.default_device(self._client.device(device)):
+                with refusing():
                     cost = self._costs[key] = self._estimate(with_plain_fills(graph), variant)
                 self._disk.store(key, json.dumps(dataclasses.asdict(cost)).encode(), b"")
-        return Program(graph, variant, Interface([], [], [], 0), self._costs[key]), False
+        return Program(Interface(), self._costs[key], is_from_disk=True)  # It is not a compile of the user's.
 
     def _estimate(self, graph: Graph, variant: Variant) -> Cost:
         lowered = lower(graph, variant, self._tpu.target)

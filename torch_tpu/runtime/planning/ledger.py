@@ -62,10 +62,15 @@ class Buffer:
     """Stands for device memory. The ledger counts it for as long as a value holds it."""
 
     def __init__(self, ledger: Ledger, tensor: Tensor) -> None:
-        self._ledger, self.tensor = ledger, tensor
+        self._ledger: Ledger | None = ledger
+        self.tensor = tensor
         ledger.held[tensor] += 1
         ledger.held_bytes += tensor.bytes
 
-    def __del__(self) -> None:
-        self._ledger.held[self.tensor] -= 1
-        self._ledger.held_bytes -= self.tensor.bytes
+    def free(self) -> None:
+        ledger, self._ledger = self._ledger, None
+        if ledger is not None:
+            ledger.held[self.tensor] -= 1
+            ledger.held_bytes -= self.tensor.bytes
+
+    __del__ = free

@@ -1,115 +1,111 @@
-"""Takes the backend's place for a block: graphs are cut and matched to programs as ever, but nothing is launched."""
+"""The runtime of a planned block: graphs are cut and matched to programs as ever, but nothing is launched."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu import _C
-from torch_tpu.runtime import events
-from torch_tpu.runtime.backend import Backend
-from torch_tpu.runtime.executor import Executor
+from torch_tpu import _C, runtime
+from torch_tpu.runtime import pjrt
+from torch_tpu.runtime.compiler import Compiler
 from torch_tpu.runtime.faults import Fault
-from torch_tpu.runtime.launcher import Launcher
+from torch_tpu.runtime.frontend import Frontend
+from torch_tpu.runtime.partition.inlining import Inlined
+from torch_tpu.runtime.partition.parts import Part
 from torch_tpu.runtime.planning.chips import Slice
 from torch_tpu.runtime.planning.costs import Estimator
 from torch_tpu.runtime.planning.ledger import Buffer, Cost, Launch, Ledger, Tensor
 from torch_tpu.runtime.planning.set_up import end_of_set_up, is_product
-from torch_tpu.runtime.program import Program
-
-_ABANDONED = Fault(RuntimeError, "This tensor was made inside torch.tpu.plan, and has no values.")
+from torch_tpu.runtime.protocol import Runtime, Wait
+from torch_tpu.runtime.schedule import Schedule
+from torch_tpu.runtime.scheduler import Scheduler
+from torch_tpu.runtime.sites import current_site
 
 
 def _tensor(dtype: torch.dtype, shape: Sequence[int], origin: str) -> Tensor:
     return Tensor(str(dtype).removeprefix("torch."), tuple(shape), math.prod(shape) * dtype.itemsize, origin)
 
 
-class _Outputs:
-    """Stands for an executable, and for what running it returns."""
+class _PlanningScheduler(Scheduler):
+    """It makes whole programs, since the compiler's estimates of memory and time are for one program."""
 
-    def __init__(self, buffers: Sequence[object]) -> None:
-        self._buffers = buffers
+    def __init__(self, compiler: Compiler) -> None:
+        super().__init__(compiler, always_whole=True)
+        self.is_set_up = False
 
-    def __call__(self, arguments: list[Any]) -> "_Outputs":
-        return self
-
-    def disassemble_into_single_device_arrays(self) -> list[list[object]]:
-        return [[buffer] for buffer in (*self._buffers, None)]
-
-
-def settle_unrun(graph: _C.Graph, outputs: Sequence[int], stand_ins: Sequence[object]) -> None:
-    """Ends a graph as a launch would, with something else in the place of each output's buffer."""
-    graph.launch(_Outputs(stand_ins), _C.Ports([], list(outputs)), [], _C.Trail())
-
-
-class _Bookkeeper:
-    """Takes the launcher's place."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-
-    def make_room(self) -> bool:
-        return True
-
-    def drain(self) -> None:
-        pass
-
-    def report(self) -> None:
-        pass
-
-    def launch(self, graph: _C.Graph, program: Program) -> None:
-        ledger, cost, signatures = self._ledger, cast(Cost, program.executable), graph.signatures()
-        inputs = [buffer.tensor for buffer in graph.input_buffers()]
-        donated = list(itertools.compress(inputs, graph.donatable))
-        before = ledger.held_bytes
-        peak = before + max(cost.working_bytes - sum(tensor.bytes for tensor in inputs), 0)
-        self._settle(graph)
-        ledger.reach(peak, cost.temporaries, donated)
-        after = ledger.held_bytes - sum(tensor.bytes for tensor in donated)
-        has_products = any(map(is_product, signatures))
-        site = str(events.current_site())
-        ledger.launches.append(Launch(cost, len(signatures), site, has_products, before, peak, after))
-
-    def fail(self, graph: _C.Graph, fault: Fault) -> None:
-        if fault.message not in self._ledger.refusals:
-            self._ledger.refusals.append(fault.message)
-        self._settle(graph)
-
-    def _settle(self, graph: _C.Graph) -> None:
-        results = [(view, signature.name) for signature in graph.signatures() for view in signature.results]
-        live = list(itertools.compress(range(len(results)), graph.live))
-        tensors = [_tensor(view.storage_dtype, view.storage_shape, op) for view, op in map(results.__getitem__, live)]
-        settle_unrun(graph, live, [Buffer(self._ledger, tensor) for tensor in tensors])
-
-
-class _Session:
-    """Its public methods replace those of the backend."""
-
-    REPLACED = ("run", "wait", "capacity", "upload", "download", "transfer", "note_fallback")
-
-    def __init__(self, backend: Backend, target: Slice, ledger: Ledger) -> None:
-        self._ledger, self._memory = ledger, target.chip.memory
-        self._executor = Executor(
-            backend.client, Estimator(backend.client, target), cast(Launcher, _Bookkeeper(ledger))
-        )
-        self._is_set_up = False
-        self.wait = self._executor.wait
-
-    def run(self, graph: _C.Graph) -> None:
+    def _partition(self, graph: _C.Graph, whole_below: int) -> tuple[Inlined, list[Part]]:
+        inlined, parts = super()._partition(graph, whole_below)
         # Without gradients nothing cuts a model's initialisation from its first call, whose time would include it.
-        if not self._is_set_up and (end := end_of_set_up(graph.signatures(), graph.live)) is not None:
-            self._is_set_up = True
-            if end:
-                return graph.split([end])
-        self._executor.run(graph)
+        if self.is_set_up or not (end := end_of_set_up(graph.signatures(), graph.live)):
+            return inlined, parts
+        sides = [[i for i in part.nodes if (i < end) == is_before] for is_before in (True, False) for part in parts]
+        return inlined, [Part(inlined.graph, nodes) for nodes in sides if nodes]
+
+
+class PlanningRuntime(Frontend, Runtime):
+    is_planning = True
+
+    def __init__(self, client: pjrt.Client, target: Slice, ledger: Ledger) -> None:
+        self.client, self._ledger, self._memory = client, ledger, target.chip.memory
+        self.is_abandoned = False  # The block has ended in an exception, so what is left is not worth compiling.
+        self._scheduler = _PlanningScheduler(Estimator(client, target))
 
     def capacity(self, device: int) -> int:
         return self._memory
+
+    def choose_end(self, graph: _C.Graph) -> int:
+        return self._scheduler.choose_end(graph)
+
+    def run(self, graph: _C.Graph) -> Wait | None:
+        if self.is_abandoned:
+            graph.settle(dict.fromkeys(np.flatnonzero(list(graph.live)).tolist()))
+            return None
+        if not isinstance(schedule := self._scheduler.schedule(graph), Schedule):
+            return schedule
+        self._scheduler.is_set_up |= any(map(is_product, graph.signatures()))
+        self._book(graph, schedule)
+        return None
+
+    def _book(self, graph: _C.Graph, schedule: Schedule) -> None:
+        """Writes each step into the ledger, whose buffers are counted for as long as something holds them."""
+        ledger, nodes, steps = self._ledger, schedule.inlined.graph.nodes, schedule.steps
+        held: dict[int, Buffer] = {~i: buffer for i, buffer in enumerate(graph.input_buffers())}
+        is_free = {~i: bool(flag) for i, flag in enumerate(graph.donatable)}
+        last_reader = {reference: index for index, step in enumerate(steps) for reference in step.part.inputs}
+        for index, step in enumerate(steps):
+            before, inputs = ledger.held_bytes, [held[reference].tensor for reference in step.part.inputs]
+            for node in map(nodes.__getitem__, step.part.nodes):
+                for result, view in zip(node.results, node.signature.results, strict=True):
+                    if result in schedule.live or result in last_reader:
+                        tensor = _tensor(view.storage_dtype, view.storage_shape, node.signature.name)
+                        held[result], is_free[result] = Buffer(ledger, tensor), result not in schedule.live
+            freed = [held.pop(r) for r in step.part.inputs if is_free[r] and last_reader[r] == index]
+            if fault := schedule.failures.get(index):
+                ledger.refusals += [fault.message] * (fault.message not in ledger.refusals)
+            else:
+                cost = cast(Cost, step.program.executable)
+                peak = before + max(cost.working_bytes - sum(tensor.bytes for tensor in inputs), 0)
+                ledger.reach(peak, cost.temporaries, [buffer.tensor for buffer in freed])
+                after = ledger.held_bytes - sum(buffer.tensor.bytes for buffer in freed)
+                has_products = any(is_product(nodes[i].signature) for i in step.part.nodes)
+                site = str(current_site())
+                ledger.launches.append(Launch(cost, len(step.part.nodes), site, has_products, before, peak, after))
+            for buffer in freed:
+                buffer.free()
+        graph.settle({index: held[reference] for reference, index in schedule.live.items()})
+
+    def retire(self, device: int, serial: int) -> None:
+        """Nothing is in flight."""
+
+    def raise_fault(self, device: int, thread: int) -> None:
+        """What the compiler refuses goes into the report."""
+
+    def forget_programs(self) -> None:
+        """Its programs belong to no client."""
 
     def upload(self, device: int, dtype: torch.dtype, shape: tuple[int, ...], data: memoryview) -> Buffer:
         buffer = Buffer(self._ledger, _tensor(dtype, shape, "the host"))
@@ -128,7 +124,7 @@ class _Session:
         return Buffer(self._ledger, buffer.tensor)
 
     def note_fallback(self, op: str) -> None:
-        self._ledger.fallbacks[op, str(events.current_site())] += 1
+        self._ledger.fallbacks[op, str(current_site())] += 1
 
 
 def _note_step(ledger: Ledger, optimizer: object) -> None:
@@ -137,31 +133,28 @@ def _note_step(ledger: Ledger, optimizer: object) -> None:
 
 
 @contextlib.contextmanager
-def planning(backend: Backend, devices: Sequence[int], target: Slice, ledger: Ledger) -> Iterator[None]:
-    if backend.is_planning:
+def planning(devices: Sequence[int], target: Slice, ledger: Ledger) -> Iterator[None]:
+    if runtime.current().is_planning:
         raise RuntimeError("torch.tpu.plan cannot be entered while another plan is open.")
-    session = _Session(backend, target, ledger)
-    for device in devices:
-        _C.synchronize(device)
+    planner = PlanningRuntime(runtime.current().client, target, ledger)
 
-    def abandon_pending() -> None:
-        backend.run = lambda graph: graph.fail(_ABANDONED)
+    def synchronize() -> None:
         for device in devices:
-            _C.flush(device)
+            _C.synchronize(device, _C.CutReason.PLAN)
 
-    with contextlib.ExitStack() as undo:
-        for name, value in (*((name, getattr(session, name)) for name in session.REPLACED), ("is_planning", True)):
-            undo.callback(setattr, backend, name, getattr(backend, name))
-            setattr(backend, name, value)
+    synchronize()
+    with runtime.replaced_by(planner), contextlib.ExitStack() as undo:
         for generator in map(_C.default_generator, devices):
             undo.callback(generator.set_state, generator.get_state())
         undo.enter_context(register_optimizer_step_post_hook(lambda optimizer, *_: _note_step(ledger, optimizer)))
         undo.callback(_C.restore_contents)
-        undo.callback(abandon_pending)
         _C.set_contents_aside(lambda dtype, shape: Buffer(ledger, _tensor(dtype, shape, "before the plan")))
         ledger.reach(ledger.held_bytes)
-        yield
-        for device in devices:
-            _C.synchronize(device)
+        try:
+            yield
+            synchronize()
+        finally:
+            planner.is_abandoned = True
+            synchronize()
         allocated = sum(map(torch.accelerator.memory_allocated, devices))
         ledger.unwritten_bytes = max(allocated - ledger.held_bytes, 0)

@@ -1,0 +1,153 @@
+#include "torch_tpu/csrc/graph/launch_queue.h"
+
+#include <algorithm>
+#include <list>
+
+#include "torch_tpu/csrc/graph/capture.h"
+#include "torch_tpu/csrc/graph/pending.h"
+
+namespace torch_tpu {
+namespace {
+
+using Wait = Runtime::Wait;
+
+// Enough for the host to record a step while the device runs the last, and few enough to bound their memory.
+constexpr uint64_t kMaxGraphsInFlight = 3;
+
+struct Queue {
+  struct Entry : CutNodes {
+    std::weak_ptr<void> caller;  // Expired if the call that cut it has ended in an exception.
+  };
+
+  std::mutex mutex;
+  std::list<Entry> backlog;  // Cut, and not yet taken by the runtime. Each depends only on those before it.
+  uint64_t taken = 0;
+  uint64_t retired = 0;
+  bool is_dispatching = false;  // The last graph that was taken may have programs left to launch.
+};
+
+Queue& QueueOf(c10::DeviceIndex device) {
+  static auto* all = new std::array<Queue, kMaxDevices>;  // Never destroyed, like the pending graphs.
+  return all->at(device);
+}
+
+thread_local bool is_launching = false;
+
+// Its holder takes the GIL, so a thread never waits for it while holding the GIL.
+class LaunchLock {
+ public:
+  LaunchLock(Runtime& runtime, Queue& queue) : signals_(runtime.DeferSignals()), lock_(queue.mutex, std::try_to_lock) {
+    if (!lock_) runtime.WithoutGil([&] { lock_.lock(); });
+    is_launching = true;
+  }
+  ~LaunchLock() { is_launching = false; }
+  LaunchLock(const LaunchLock&) = delete;
+  LaunchLock& operator=(const LaunchLock&) = delete;
+
+ private:
+  std::shared_ptr<void> signals_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+bool IsPending(const Value* value) { return value != nullptr && value->state() == Value::State::kPending; }
+
+// One call of Launch. Each `Advance` goes as far as it can without blocking.
+class Progress {
+ public:
+  Progress(Runtime& runtime, c10::DeviceIndex device, const LaunchRequest& request)
+      : runtime_(runtime), device_(device), queue_(QueueOf(device)), request_(request) {}
+
+  Wait Advance() {
+    const LaunchLock lock(runtime_, queue_);
+    if (!caller_) Enqueue();
+    while (!launched_) {
+      if (Wait wait = queue_.is_dispatching ? Retire(0) : Wait()) return wait;
+      if (const auto entry = Next(); entry == queue_.backlog.end()) {
+        launched_ = queue_.taken;
+      } else if (Wait wait = Run(entry)) {
+        return wait;
+      }
+    }
+    if (Wait wait = request_.waits ? Retire(*launched_) : Wait()) return wait;
+    if (request_.then) request_.then(runtime_);
+    return {};
+  }
+
+ private:
+  using Position = std::list<Queue::Entry>::iterator;
+
+  void Enqueue() {
+    caller_ = std::make_shared<char>();
+    const std::lock_guard lock(GraphLock());
+    for (CutNodes& nodes : request_.take(!queue_.backlog.empty())) {
+      if (!nodes.nodes.empty()) queue_.backlog.push_back({std::move(nodes), caller_});
+    }
+  }
+
+  Position Next() {
+    const auto entry = std::ranges::find_if(queue_.backlog, [&](const Queue::Entry& candidate) {
+      return candidate.caller.expired() ? request_.resumes : candidate.caller.lock() == caller_;
+    });
+    return entry == queue_.backlog.end() && IsPending(request_.needed) ? queue_.backlog.begin() : entry;
+  }
+
+  Wait Retire(uint64_t serial) {
+    if (serial <= queue_.retired && !queue_.is_dispatching) return {};
+    if (Wait wait = runtime_.Retire(device_, serial)) return wait;
+    queue_.retired = std::max(queue_.retired, serial);
+    queue_.is_dispatching = false;
+    return {};
+  }
+
+  Wait Run(Position entry) {
+    if (Wait wait = Retire(std::max(queue_.taken + 1, kMaxGraphsInFlight) - kMaxGraphsInFlight)) return wait;
+    DropLostNodes(entry->nodes);
+    if (entry->nodes.empty()) {
+      queue_.backlog.erase(entry);
+      return {};
+    }
+    Graph graph(device_, entry->nodes);
+    if (std::ranges::any_of(graph.inputs, IsPending)) {
+      TORCH_INTERNAL_ASSERT(entry != queue_.backlog.begin(), "A graph reads a value that nothing computes.");
+      return Run(queue_.backlog.begin());
+    }
+    graph.cut = entry->cut;
+    graph.serial = queue_.taken;
+    const auto finish = [&](bool is_launched) {
+      if (!graph.is_taken) return;
+      queue_.backlog.erase(entry);
+      queue_.is_dispatching = !is_launched;
+      ++queue_.taken;
+    };
+    Wait wait;
+    try {
+      wait = runtime_.Run(graph);
+    } catch (...) {
+      finish(false);
+      throw;
+    }
+    finish(!wait);
+    return wait;
+  }
+
+  Runtime& runtime_;
+  c10::DeviceIndex device_;
+  Queue& queue_;
+  const LaunchRequest& request_;
+  std::shared_ptr<void> caller_;
+  std::optional<uint64_t> launched_;  // Once all that the request needs is launched, how many graphs were by then.
+};
+
+}  // namespace
+
+void Launch(c10::DeviceIndex device, const LaunchRequest& request) {
+  Runtime& runtime = GetRuntime();
+  Capture::Refuse("a host read");
+  TORCH_CHECK(!is_launching, "The tpu device was read from a finalizer that ran in the middle of a launch.");
+  Progress progress(runtime, device, request);
+  while (const Wait wait = progress.Advance()) wait();
+}
+
+bool IsLaunching() { return is_launching; }
+
+}  // namespace torch_tpu

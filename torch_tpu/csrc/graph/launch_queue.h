@@ -1,0 +1,29 @@
+#pragma once
+
+#include "torch_tpu/csrc/graph/runtime.h"
+
+// Hands each device's cut graphs to the runtime, under that device's launch lock. The lock is released, and signal
+// handlers run, whenever the runtime has to wait, so no thread and no handler waits for a compile that it does not
+// need.
+namespace torch_tpu {
+
+struct CutNodes {
+  Nodes nodes;
+  Cut cut;
+};
+
+struct LaunchRequest {
+  // Called once, under the graph lock. It is told whether earlier graphs are still waiting for their programs.
+  c10::function_ref<std::vector<CutNodes>(bool is_backlogged)> take;
+  const Value* needed = nullptr;           // It must be computed, whichever graph it is in.
+  bool resumes = false;                    // Also launch the graphs that an exception, such as Ctrl-C, left behind.
+  bool waits = false;                      // Until the device has finished.
+  c10::function_ref<void(Runtime&)> then;  // Called last, under the launch lock.
+};
+
+void Launch(c10::DeviceIndex device, const LaunchRequest& request);
+
+// Whether this thread holds a launch lock. A finalizer that the runtime's Python sets off may record, but not launch.
+bool IsLaunching();
+
+}  // namespace torch_tpu

@@ -1,0 +1,45 @@
+"""The small program that tells an optimizer step, on the device, whether checks in other programs have failed."""
+
+import functools
+from concurrent.futures import Future
+
+import torch
+from jax import Array
+
+from torch_tpu.lowering.ir import Graph, Inputs, Signature, View
+from torch_tpu.lowering.module import Variant
+from torch_tpu.runtime import compile_threads, pjrt
+from torch_tpu.runtime.compiler import Compiler
+from torch_tpu.runtime.program import Program
+
+
+class NotCompiledYet(Exception):
+    def __init__(self, future: Future[Program]) -> None:
+        self.wait = functools.partial(compile_threads.wait_for, [future])
+
+
+def _combine(inputs: Inputs) -> list[Array]:
+    status, mask, flag = inputs.operands
+    assert status is not None and mask is not None and flag is not None
+    return [(status & mask).any() | flag]
+
+
+class Combiners:
+    """One program for each size of status. It takes a status, a mask over it and a flag, and gives a new flag."""
+
+    def __init__(self, compiler: Compiler, device: int) -> None:
+        self._compiler, self._device = compiler, device
+        self._programs: dict[int, Future[Program]] = {}
+
+    def __call__(self, size: int) -> pjrt.Executable:
+        future = self._programs.setdefault(size, Future())
+        if future.done():
+            if future.exception():
+                del self._programs[size]
+            return future.result().executable
+        status, flag = View.whole(torch.bool, (size,)), View.whole(torch.bool, ())
+        signature = Signature("torch_tpu::combine_failures", (status, status, flag), (flag,), _combine)
+        graph = Graph.from_tape([signature], [~0, ~1, ~2], bytes(1), bytes(3 * 8), b"")
+        build = functools.partial(self._compiler.program, graph, signature.digest, Variant((), (0,), ()), self._device)
+        compile_threads.start([(future, build)])
+        raise NotCompiledYet(future)

@@ -1,0 +1,63 @@
+"""The launches that run one recorded graph."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_tpu.runtime.compile_threads import Job
+from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.partition.inlining import Inlined
+from torch_tpu.runtime.partition.parts import Part
+from torch_tpu.runtime.program import Program
+from torch_tpu.runtime.variants import Choice, ProgramVariants
+
+
+class Step(NamedTuple):
+    """One launch of a program."""
+
+    part: Part
+    choice: Choice
+
+    @property
+    def program(self) -> Program:
+        return self.choice.program.result()
+
+
+@dataclasses.dataclass(eq=False)
+class Schedule:
+    inlined: Inlined
+    steps: Sequence[Step]
+    live: dict[int, int]  # The results that something outside holds: for each reference here, the recorded index.
+    variants: Sequence[ProgramVariants]  # They stay in the memory cache for as long as a schedule holds them.
+    jobs: Sequence[Job]  # For the programs that were not in memory.
+    change: str  # Why a graph with these shapes needed another program.
+    started: float = dataclasses.field(default_factory=time.monotonic)
+    is_ready: bool = False
+    failures: dict[int, Fault] = dataclasses.field(default_factory=dict)  # Steps of one node that cannot be compiled.
+    refusal: Fault | None = None  # Under TORCH_TPU_VERIFY_TARGET: the parts compile for the chip, but not the whole.
+
+    @functools.cached_property
+    def programs(self) -> set[Future[Program]]:
+        return {step.choice.program for step in self.steps}
+
+    @property
+    def nbytes(self) -> int:
+        done = (future.result() for future in self.programs if future.done() and not future.exception())
+        described = sum(node.signature.nbytes for node in self.inlined.graph.nodes)
+        return described + sum(program.interface.code_bytes for program in done)
+
+    def keep_constants(self, ints: bytes) -> None:
+        """Notes which of the recorded graph's ints are compiled into some program, and their values."""
+        is_constant = np.ones(len(self.inlined.graph.ints), bool)
+        is_constant[[step.part.ints[i] for step in self.steps for i in step.choice.variant.runtime_ints]] = False
+        sources = self.inlined.int_sources
+        self._constant_ints = np.unique(sources[is_constant & (sources >= 0)])
+        self._ints, self._constants = ints, np.frombuffer(ints, np.int64)[self._constant_ints].tobytes()
+
+    def takes(self, ints: bytes) -> bool:
+        return ints == self._ints or np.frombuffer(ints, np.int64)[self._constant_ints].tobytes() == self._constants

@@ -1,0 +1,207 @@
+"""Takes a cut graph through its first three stages: specialise, partition, and find or compile.
+
+A graph that has been here before finds its finished schedule in the memory cache, and skips all three.
+"""
+
+import collections
+import functools
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from torch_tpu import _C, _settings
+from torch_tpu._lru import Lru
+from torch_tpu.runtime import compile_threads, events
+from torch_tpu.runtime.capture import read_graph
+from torch_tpu.runtime.compiler import Compiler, Refused, RefusedByTarget
+from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.partition.inlining import Inlined, inline
+from torch_tpu.runtime.partition.partitioner import LONG_LOOP_TURNS, Partitioner
+from torch_tpu.runtime.partition.loops import MANY_TURNS
+from torch_tpu.runtime.partition.parts import Part
+from torch_tpu.runtime.protocol import Wait
+from torch_tpu.runtime.schedule import Schedule, Step
+from torch_tpu.runtime.shape_history import ShapeHistory
+from torch_tpu.runtime.sites import current_site
+from torch_tpu.runtime.variants import Need, ProgramVariants
+
+_MAX_SCHEDULES, _MAX_BYTES = 4096, 2 << 30
+_NODES_BETWEEN_COUNTS = 1000
+_SMALL_PART = 16
+_LIMITS = (_C.CutReason.NODE_LIMIT, _C.CutReason.MEMORY_LIMIT)
+_SERVING = _C.CutReason.SERVING_STEP
+
+_Key = tuple[bytes, bytes, bytes, int, int]
+
+
+def _is_short_of_mappings() -> bool:
+    """XLA:CPU maps three regions for each kernel that it loads, and aborts when Linux allows no more."""
+    return Path("/proc/self/maps").read_bytes().count(b"\n") > int(Path("/proc/sys/vm/max_map_count").read_text()) * 0.6
+
+
+def _flagged(flags: bytes) -> list[int]:
+    return np.flatnonzero(np.frombuffer(flags, np.uint8)).tolist()
+
+
+def needs(parts: Sequence[Part], live: set[int], donatable_inputs: Sequence[int]) -> list[Need]:
+    """A part outputs what outlives it, and may take the buffers that it is the last to read."""
+    last_reader = {reference: index for index, part in enumerate(parts) for reference in part.inputs}
+    free = {~i for i in donatable_inputs}.union(r for r in last_reader if r >= 0 and r not in live)
+    return [
+        Need(
+            frozenset(i for i, result in enumerate(part.results) if result in live or result in last_reader),
+            frozenset(i for i, value in enumerate(part.inputs) if value in free and last_reader[value] == index),
+        )
+        for index, part in enumerate(parts)
+    ]
+
+
+class Scheduler:
+    """Devices share one, each under its own launch lock. What it keeps is by device."""
+
+    def __init__(self, compiler: Compiler, *, always_whole: bool = False, donates: bool = True) -> None:
+        self.schedules: Lru[_Key, Schedule] = Lru(_MAX_SCHEDULES, _MAX_BYTES)
+        self._compiler, self._always_whole, self._donates = compiler, always_whole, donates
+        self._variants: weakref.WeakValueDictionary[tuple[bytes, int], ProgramVariants] = weakref.WeakValueDictionary()
+        self._shapes = ShapeHistory()
+        self._refusals: Lru[bytes, tuple[Fault, bool]] = Lru(1024)  # Parts to halve, and whether a target refused them.
+        self._ends: Lru[tuple[bytes, _C.CutReason], int] = Lru(64)
+        self._uncounted_nodes = 0
+
+    def schedule(self, graph: _C.Graph) -> Schedule | Wait:
+        reason, whole_below = graph.reason, 0
+        if self._always_whole or graph.has_collectives or reason is _SERVING or _settings.WHOLE_PROGRAMS.get():
+            # Even whole programs end at the turns of a loop that has this many.
+            whole_below = 2 if reason in _LIMITS else LONG_LOOP_TURNS
+        key = graph.shapes, graph.live, graph.donatable, graph.device, whole_below
+        schedule = self.schedules.get(key)
+        if schedule is None or not schedule.takes(graph.ints):
+            schedule = self._make(graph, key)
+        while not schedule.is_ready:
+            if waiting := [future for future in schedule.programs if not future.done()]:
+                compile_threads.start(schedule.jobs)
+                return functools.partial(compile_threads.wait_for, waiting)
+            if self._finish(graph, key, schedule):
+                break
+            schedule = self._make(graph, key)
+        return schedule
+
+    def choose_end(self, graph: _C.Graph) -> int:
+        def choose() -> int:
+            partitioner = Partitioner(recorded := read_graph(graph))
+            at_node_limit = graph.reason is _C.CutReason.NODE_LIMIT
+            return partitioner.end_of_last_turn() or (partitioner.landmark() if at_node_limit else len(recorded.nodes))
+
+        return self._ends.get_or_make((graph.shapes, graph.reason), choose)
+
+    def _make(self, graph: _C.Graph, key: _Key) -> Schedule:
+        inlined, parts = self._partition(graph, whole_below=key[-1])
+        schedule = self._find(graph, inlined, [half for part in parts for half in self._halves(inlined, part)])
+        return self.schedules.put(key, schedule, schedule.nbytes)
+
+    def _partition(self, graph: _C.Graph, whole_below: int) -> tuple[Inlined, list[Part]]:
+        recorded = read_graph(graph)
+        if whole_below and len(recorded.nodes) >= whole_below:
+            return Inlined.unchanged(recorded), Partitioner(recorded).at_loops_of(whole_below)
+        if not whole_below and len((inlined := inline(recorded)).graph.nodes) >= MANY_TURNS:
+            changing = self._shapes.changing_nodes((graph.structure, graph.device), inlined.graph)
+            if len(parts := Partitioner(inlined.graph).at_repeats(changing)) > 1:
+                return inlined, parts
+        return Inlined.unchanged(recorded), [Part(recorded, range(len(recorded.nodes)))]
+
+    def _halves(self, inlined: Inlined, part: Part) -> Iterator[Part]:
+        """A part that does not compile is halved until one op is left to blame. The rest then still runs."""
+        if self._refusals.get(part.digest) is None:
+            yield part
+            return
+        middle = len(part.nodes) // 2
+        for nodes in (part.nodes[:middle], part.nodes[middle:]):
+            half = Part(inlined.graph, nodes)
+            half.halved_from = part.halved_from or part.digest
+            yield from self._halves(inlined, half)
+
+    def _find(self, graph: _C.Graph, inlined: Inlined, parts: Sequence[Part]) -> Schedule:
+        """Gives each part a program from memory, or else the future of a job that loads or compiles one."""
+        live = {inlined.results[i]: i for i in _flagged(graph.live)}
+        wanted = needs(parts, set(live), _flagged(graph.donatable) if self._donates else ())
+        storages = dict(zip(inlined.results, graph.result_storages(), strict=True))
+        storages.update((~i, storage) for i, storage in enumerate(graph.input_storages()))
+        by_digest = collections.defaultdict(list)
+        for index, part in enumerate(parts):
+            by_digest[part.digest].append(index)
+
+        steps: dict[int, Step] = {}
+        held, jobs = [], []
+        for digest, indices in sorted(by_digest.items(), key=lambda item: -len(parts[item[1][0]].nodes)):
+            first = parts[indices[0]]
+            if (variants := self._variants.get((digest, graph.device))) is None:
+                variants = self._variants[digest, graph.device] = ProgramVariants(first.graph)
+                if len(parts) > 1 and len(indices) == 1 and len(first.nodes) <= _SMALL_PART:
+                    variants.take_scalars_at_run_time()  # It may be a loop's `total / count`.
+            variants.note_ints(inlined.graph.ints[np.array([parts[i].ints for i in indices], np.intp)])
+            choices = variants.choose(
+                collections.Counter(wanted[i] for i in indices),
+                lambda own, part=first: storages.get(part.inputs[~own] if own < 0 else part.results[own], 0),  # type: ignore[misc]
+            )
+            for choice in dict.fromkeys(choices.values()):
+                if not choice.program.done():
+                    build = functools.partial(
+                        self._compiler.program, variants.graph, digest, choice.variant, graph.device
+                    )
+                    jobs.append((choice.program, build))
+                    self._make_room(len(first.nodes))
+            steps.update((i, Step(parts[i], choices[wanted[i]])) for i in indices)
+            held.append(variants)
+        change = held[0].change if len(held) == 1 or all(variants.change for variants in held) else ""
+        schedule = Schedule(inlined, [steps[i] for i in range(len(parts))], live, held, jobs, change)
+        schedule.keep_constants(graph.ints)
+        return schedule
+
+    def _make_room(self, nodes: int) -> None:
+        self._uncounted_nodes += nodes
+        if self._uncounted_nodes >= _NODES_BETWEEN_COUNTS:
+            self._uncounted_nodes = 0
+            while len(self.schedules) > 1 and _is_short_of_mappings():
+                for _ in range(len(self.schedules) // 4 + 1):
+                    self.schedules.drop_oldest()
+
+    def _finish(self, graph: _C.Graph, key: _Key, schedule: Schedule) -> bool:
+        """Looks at what the compiler made. Returns False if the graph must be scheduled again, in smaller parts."""
+        self.schedules.pop(key)
+        must_halve = False
+        for index, (part, choice) in enumerate(schedule.steps):
+            if (error := choice.program.exception()) is None:
+                continue
+            if not isinstance(error, Refused):
+                raise error
+            cause = error.__cause__ or error
+            if len(part.nodes) == 1:
+                signature = schedule.inlined.graph.nodes[part.nodes[0]].signature
+                schedule.failures[index] = Fault.of_exception(f"{signature} cannot run on tpu", cause)
+            else:
+                fault = Fault.of_exception(f"A graph of {len(part.nodes)} ops cannot run on tpu as one program", cause)
+                self._refusals.put(part.digest, (fault, isinstance(cause, RefusedByTarget)))
+                must_halve = True
+        if must_halve or schedule.failures:
+            return not must_halve
+        schedule.is_ready = True
+        self.schedules.put(key, schedule, schedule.nbytes)
+        self._report(graph, schedule)
+        return True
+
+    def _report(self, graph: _C.Graph, schedule: Schedule) -> None:
+        made = [future.result() for future, _ in schedule.jobs]
+        if count := sum(program.executable is not None and not program.is_from_disk for program in made):
+            seconds, signatures = time.monotonic() - schedule.started, graph.signatures()
+            site, change = current_site(), schedule.change
+            events.emit(events.GraphCompiled(site, graph.reason, graph.structure, signatures, count, seconds, change))
+        for digest in {step.part.halved_from for step in schedule.steps} if made else ():
+            if digest and (refusal := self._refusals.get(digest)):
+                if refusal[1]:
+                    schedule.refusal = refusal[0]
+                else:
+                    warnings.warn(f"{refusal[0].message}\nIt was run in parts, which is slower.", stacklevel=1)
