@@ -139,6 +139,7 @@ class Call:
 
 class Recording:
     obstacle: str
+    is_fallback: bool
     draws: int
     def placeholder(self, like: torch.Tensor) -> torch.Tensor: ...
     def holds(self, placeholder: torch.Tensor, index: int) -> bool: ...

@@ -167,7 +167,7 @@ def _specify_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan
 
         returned = call_with(function, call.op, fill(call.static, call.arguments))
         if returned is NotImplemented:
-            raise NotCapturable("a fallback")
+            raise NotCapturable("a fallback", is_fallback=True)
         returns.extend(call.listed(returned))
         return tensors_in(call.fresh(returns))
 

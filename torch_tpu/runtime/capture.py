@@ -13,9 +13,9 @@ from torch_tpu.lowering.ir import Graph, View
 class NotCapturable(Exception):
     """The function did something that a graph cannot hold. The message says what."""
 
-    @property
-    def is_fallback(self) -> bool:
-        return "fallback" in str(self)
+    def __init__(self, obstacle: str, is_fallback: bool = False) -> None:
+        super().__init__(obstacle)
+        self.is_fallback = is_fallback  # It called an op that only the CPU can run.
 
 
 class Captured(NamedTuple):
@@ -46,7 +46,7 @@ def capture(
             graph, outputs, origins = recording.finish(results + [placeholders[i] for i in written])
         except Exception as error:
             if recording.obstacle:
-                raise NotCapturable(recording.obstacle) from error
+                raise NotCapturable(recording.obstacle, recording.is_fallback) from error
             raise
         ends = [Output(View(*view), offset, None if to == _C.UNDEFINED else to) for view, offset, to in outputs]
         return Captured(Body(read_graph(graph), views, origins, ends, recording.draws), written)

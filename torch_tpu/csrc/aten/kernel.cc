@@ -31,7 +31,7 @@ std::shared_ptr<const OpRoute> RouteOf(const c10::OperatorHandle& op) {
 }
 
 void RunOnCpu(const c10::OperatorHandle& op, Stack& stack) {
-  Capture::Refuse("a fallback of " + c10::toString(op.operator_name()));
+  Capture::Refuse("a fallback of " + c10::toString(op.operator_name()), /*is_fallback=*/true);
   frontend->NoteFallback(op);
   const PlainDispatch plain;
   for (auto argument = stack.end() - static_cast<ptrdiff_t>(op.schema().arguments().size()); argument != stack.end();

@@ -20,9 +20,10 @@ class Capture {
   static Capture* Current() { return current_; }
 
   // Abandons the capture, if there is one, because of something that cannot be recorded.
-  static void Refuse(const std::string& obstacle) {
+  static void Refuse(const std::string& obstacle, bool is_fallback = false) {
     if (current_ == nullptr) return;
     current_->obstacle = obstacle;
+    current_->is_fallback = is_fallback;
     TORCH_CHECK(false, "Ops on the tpu device cannot be recorded as one graph because of ", obstacle, ".");
   }
 
@@ -31,7 +32,8 @@ class Capture {
   uint64_t random_offset = 0;                               // From that of the node whose body this is.
   bool recomputing = false;
   std::string obstacle;
-  std::string checked_op;  // An op whose structured kernel is being run for its checks and outputs alone.
+  bool is_fallback = false;  // The obstacle is an op that only the CPU can run.
+  std::string checked_op;    // An op whose structured kernel is being run for its checks and outputs alone.
 
  private:
   static inline thread_local Capture* current_ = nullptr;

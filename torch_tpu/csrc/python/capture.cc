@@ -82,6 +82,7 @@ void BindCapture(py::module_& module) {
 
   py::class_<Recording>(module, "Recording")
       .def_property_readonly("obstacle", [](const Recording& recording) { return recording.capture.obstacle; })
+      .def_property_readonly("is_fallback", [](const Recording& recording) { return recording.capture.is_fallback; })
       .def_property_readonly(
           "draws", [](const Recording& recording) { return recording.capture.random_offset / kOffsetPerDraw; })
       .def("placeholder", &Recording::Placeholder)
