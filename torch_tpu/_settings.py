@@ -10,7 +10,6 @@ from _torch_tpu_chips import CHIPS
 
 T = TypeVar("T")
 
-TOPOLOGIES = {name: chip.topology for name, chip in CHIPS.items()}
 ALL: list["Setting"] = []
 
 

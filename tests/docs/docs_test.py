@@ -4,12 +4,15 @@ A page's blocks run in order, in one process. A comment on the line before a blo
 `<!-- not run -->` leaves it out, and `<!-- from PATH -->` checks that the file holds it.
 """
 
+import importlib
+import operator
 import re
 from pathlib import Path
 
 import pytest
 
 from tests.support.process import run_script
+from torch_tpu import _C
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -59,6 +62,27 @@ def test_its_links_to_other_pages_hold(page):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_list_of_cuts_is_the_runtimes():
+    table = (ROOT / "docs/eager-mode.md").read_text().partition("| Cut,")[2].partition("\n\n")[0]
+    listed = [name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])]
+
+    assert listed == [reason.name.lower() for reason in _C.CutReason]
+
+
+def test_the_functions_that_the_architecture_follows_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    rows = re.findall(r"^\| `([\w.]+)` \| `([\w/]+\.\w+)` \|", page, re.MULTILINE)
+
+    assert len(rows) > 10
+    for name, file in rows:
+        if file.endswith(".py"):
+            module = importlib.import_module("torch_tpu." + file.removesuffix(".py").replace("/", "."))
+            assert operator.attrgetter(name)(module).__module__ == module.__name__
+        else:
+            source = (ROOT / "torch_tpu" / file).read_text()
+            assert re.search(rf"^ *\S[^=(\n]* {name}\([^;]*{{$", source, re.MULTILINE)
 
 
 def test_the_readme_lists_every_page():

@@ -12,7 +12,7 @@ from torch_tpu._compat.dynamo import TracingContext, functorch_config
 from torch_tpu.compile._graph_call import GraphCall
 from torch_tpu.compile._rewrite import mark_recomputation, own_copy, return_views_of_inputs
 from torch_tpu.lowering.registry import RULES
-from torch_tpu.runtime.op_plans import call_with
+from torch_tpu.runtime.op_routes import call_with
 
 
 def meta_result(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:

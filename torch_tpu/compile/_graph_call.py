@@ -11,7 +11,7 @@ from torch_tpu import _C
 from torch_tpu._compat import storage_id
 from torch_tpu.compile._inspection import communicates, is_dense, is_whole, must_run_in_python, require_placeholders_fit
 from torch_tpu.compile._rewrite import rewrite
-from torch_tpu.runtime.call_plans import Call
+from torch_tpu.runtime.call_specs import Call
 from torch_tpu.runtime.capture import NotCapturable, capture
 from torch_tpu.runtime.peers import order
 from torch_tpu.runtime.subgraph import Arguments, Subgraph, Traced

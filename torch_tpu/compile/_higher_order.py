@@ -11,15 +11,15 @@ from torch_tpu._compat import HigherOrderOperator, op_schema, pytree
 from torch_tpu._compat.dispatcher import DispatchKey
 from torch_tpu.compile._inspection import communicates, must_run_in_python, require_placeholders_fit
 from torch_tpu.lowering import control_flow
-from torch_tpu.lowering.body import Body
-from torch_tpu.runtime.call_plans import Call
+from torch_tpu.lowering.captured_graph import CapturedGraph
+from torch_tpu.runtime.call_specs import Call
 from torch_tpu.runtime.capture import NotCapturable, capture
 from torch_tpu.runtime.subgraph import Arguments, Subgraph, Traced
 
 
 def _capture(
     function: Callable[..., Any], arguments: Arguments, tensors: Sequence[torch.Tensor], call: Call
-) -> tuple[Body, list[Any]]:
+) -> tuple[CapturedGraph, list[Any]]:
     """The body of a function that mutates nothing and returns only None and tensors on the device, and those values."""
     if isinstance(function, fx.GraphModule):
         require_placeholders_fit(function, call.tensors)
@@ -114,7 +114,7 @@ class Scan(Subgraph):
         recorded = self.record(*self._arguments.split(values))
         return recorded and tuple(_fill(*recorded))
 
-    def _capture_step(self, tensors: Sequence[torch.Tensor], call: Call) -> tuple[Body, list[Any]]:
+    def _capture_step(self, tensors: Sequence[torch.Tensor], call: Call) -> tuple[CapturedGraph, list[Any]]:
         return _capture(self._step, self._arguments, tensors, call)
 
     def trace(self, call: Call, numbers: Sequence[int]) -> Traced:
@@ -147,7 +147,7 @@ class AssociativeScan(Scan):
             return unrolled(torch.ops.higher_order.associative_scan, combine, sliced, constant)
         return tuple(torch.cat([x[:1], rest]) for x, rest in zip(sliced, looped[len(sliced) :], strict=True))
 
-    def _capture_step(self, tensors: Sequence[torch.Tensor], call: Call) -> tuple[Body, list[Any]]:
+    def _capture_step(self, tensors: Sequence[torch.Tensor], call: Call) -> tuple[CapturedGraph, list[Any]]:
         body, values = super()._capture_step(tensors, call)
         return dataclasses.replace(body, outputs=[*body.outputs] * 2), values * 2
 

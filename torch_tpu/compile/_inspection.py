@@ -8,7 +8,7 @@ from torch import fx
 from torch_tpu._compat import HigherOrderOperator, OpOverload, OpOverloadPacket, op_name, pytree
 from torch_tpu.lowering.registry import RULES, aten
 from torch_tpu.runtime.capture import NotCapturable
-from torch_tpu.runtime.op_plans import PLANNERS
+from torch_tpu.runtime.op_routes import SPECIFIERS
 
 STORAGE_OPS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
 
@@ -60,7 +60,7 @@ def _runs_on_the_host(node: fx.Node) -> bool:
     elif isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags and _device_of(node) is None:
         return True
     if isinstance(op, OpOverload):
-        return op not in RULES and op not in PLANNERS and op.namespace not in _PURE_NAMESPACES
+        return op not in RULES and op not in SPECIFIERS and op.namespace not in _PURE_NAMESPACES
     # The body of a loop that is called eagerly is Dynamo's own graph, whose functions do not say whether they draw.
     return "val" not in node.meta and any(
         device.type != "tpu" for device in _devices_of(node.meta.get("example_value"))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from torch_tpu import _C
+from torch_tpu._compat import disable_dynamo
 from torch_tpu.runtime.peers import order as _order
 
 __all__ = ["spmd_safe"]
@@ -14,7 +15,7 @@ __all__ = ["spmd_safe"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _count_block(change: int) -> None:
     with _order.lock:
         outermost = 0 in (_order.fusing, _order.fusing + change)

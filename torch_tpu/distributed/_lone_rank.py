@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_tpu.device import _startup
-from torch_tpu.runtime import events
+from torch_tpu.runtime.sites import current_site
 
 _warned = False
 
@@ -23,7 +23,7 @@ def _check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         return
     if any(parameter.device.type == "tpu" for group in optimizer.param_groups for parameter in group["params"]):
         _warned = True
-        site = events.current_site()
+        site = current_site()
         message = (
             f"THE RANKS ARE NOT SYNCHRONISED. This process is one of {size} that a launcher started, but it is taking "
             "an optimizer step with no process group. Each rank is training its own copy of the model, and they will "

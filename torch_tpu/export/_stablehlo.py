@@ -11,20 +11,19 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
-from jax._src.interpreters import mlir
-from jaxlib import _jax
-from jaxlib.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import stablehlo
 from torch import Tensor, nn
-from torch._export.utils import _compiling_state_context
 
 from torch_tpu import _C, runtime
+from torch_tpu._compat import compiling_state_context
+from torch_tpu._compat.jax import _jax, mlir
 from torch_tpu._version import __version__
 from torch_tpu.export import _stablehlo_loader
 from torch_tpu.export._discovery import skip_metadata_service
 from torch_tpu.export._inference import Inference
 from torch_tpu.export._writing import replacing
 from torch_tpu.lowering import context, workarounds
-from torch_tpu.lowering.body import Body
+from torch_tpu.lowering.captured_graph import CapturedGraph
 from torch_tpu.lowering.ir import Inputs
 from torch_tpu.lowering.module import jax_settings
 from torch_tpu.runtime.capture import NotCapturable, capture
@@ -32,7 +31,7 @@ from torch_tpu.runtime.capture import NotCapturable, capture
 _PORTABLE = context.Target("pjrt")  # Its rules use no platform's custom calls.
 
 
-def _record(inference: Inference) -> tuple[Body, dict[str, Tensor]]:
+def _record(inference: Inference) -> tuple[CapturedGraph, dict[str, Tensor]]:
     weights, outputs = list(inference.weights.values()), {}
     device = torch.device("tpu", _C.current_device())
 
@@ -42,7 +41,7 @@ def _record(inference: Inference) -> tuple[Body, dict[str, Tensor]]:
 
     try:
         # Libraries leave out their checks of tensors' values when they see that they are being exported.
-        with torch.no_grad(), _compiling_state_context():
+        with torch.no_grad(), compiling_state_context():
             body, written = capture(run, weights + list(inference.inputs.values()), device.index)
     except NotCapturable as obstacle:
         raise ValueError(
@@ -57,7 +56,7 @@ def _record(inference: Inference) -> tuple[Body, dict[str, Tensor]]:
     return body, outputs
 
 
-def _lower(body: Body, output_count: int) -> tuple[bytes, str, list[context.Check]]:
+def _lower(body: CapturedGraph, output_count: int) -> tuple[bytes, str, list[context.Check]]:
     """The program, the version of StableHLO that it is written in, and the checks that its last result stands for."""
     checks: list[context.Check] = []
 

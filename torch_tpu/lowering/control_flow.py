@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_tpu.lowering import context
-from torch_tpu.lowering.body import Body
+from torch_tpu.lowering.captured_graph import CapturedGraph
 from torch_tpu.lowering.ir import Inputs
 from torch_tpu.lowering.rule_call import random_key
 
@@ -19,13 +19,13 @@ _TURNS_PER_SEED = (1 << 64) // _OFFSETS_PER_TURN
 _OFFSETS_PER_DRAW = 4  # As in csrc/device/generator.h.
 
 
-def _apart(body: Body, inputs: Inputs) -> tuple[list[Array], Array]:
+def _apart(body: CapturedGraph, inputs: Inputs) -> tuple[list[Array], Array]:
     """Traces a body whose flags must leave through XLA's control flow as a value."""
     with context.tracing(context.current().target) as trace:
         return body(inputs), jnp.array(trace.flags, bool)
 
 
-def _checks(body: Body, inputs: Inputs) -> list[context.Check]:
+def _checks(body: CapturedGraph, inputs: Inputs) -> list[context.Check]:
     with context.tracing(context.current().target) as trace:
         jax.eval_shape(lambda: body(inputs))
     return trace.checks
@@ -40,15 +40,15 @@ def _report(checks: Sequence[context.Check], flags: Array) -> None:
 class Conditional:
     """Its first operand is the predicate."""
 
-    on_true: Body
-    on_false: Body
+    on_true: CapturedGraph
+    on_false: CapturedGraph
 
     def __call__(self, inputs: Inputs) -> list[Array]:
         predicate: Any = inputs.operands[0]
         inputs = inputs._replace(operands=inputs.operands[1:])
         first, second = _checks(self.on_true, inputs), _checks(self.on_false, inputs)
 
-        def branch(body: Body, padding: tuple[int, int]) -> tuple[list[Array], Array]:
+        def branch(body: CapturedGraph, padding: tuple[int, int]) -> tuple[list[Array], Array]:
             results, flags = _apart(body, inputs)
             return results, jnp.pad(flags, padding)
 
@@ -63,7 +63,7 @@ class Conditional:
 
 def _draws_in_a_loop(compute: object) -> bool:
     """Whether the computation is a while loop, or has one at any depth that draws random numbers."""
-    if isinstance(compute, Body):
+    if isinstance(compute, CapturedGraph):
         return any(node.signature.draws and _draws_in_a_loop(node.signature.compute) for node in compute.graph.nodes)
     if isinstance(compute, Conditional):
         return _draws_in_a_loop(compute.on_true) or _draws_in_a_loop(compute.on_false)
@@ -74,8 +74,8 @@ def _draws_in_a_loop(compute: object) -> bool:
 class Loop:
     """Its first operands are carried from turn to turn. A failed check ends it."""
 
-    condition: Body
-    step: Body
+    condition: CapturedGraph
+    step: CapturedGraph
 
     def _random(self, seed: Array, offset: Array, turn: Array) -> tuple[Array, Array]:
         seed, offset = seed + turn // _TURNS_PER_SEED, offset + turn * _OFFSETS_PER_TURN
@@ -117,7 +117,7 @@ class Scan:
     The step gives the next carried values, and then a row of each other result. It draws what the unrolled loop would.
     """
 
-    step: Body
+    step: CapturedGraph
     carried_count: int
     sliced_count: int
 
@@ -151,7 +151,7 @@ def random_state(inputs: Inputs) -> list[Array]:
 class Replay:
     """Its first operand is a `random_state`, from which the body draws."""
 
-    body: Body
+    body: CapturedGraph
 
     def __call__(self, inputs: Inputs) -> list[Array]:
         state: Any = inputs.operands[0]

@@ -23,8 +23,9 @@ from torch_tpu.migrate._doctor import installed
 from torch_tpu.migrate._refusals import Refusals
 from torch_tpu.migrate._report import Finding, Misuse, Report, counted
 from torch_tpu.migrate._script import Script, Steps, repeat_in_spawned_processes
-from torch_tpu.runtime import call_plans, events, metrics
+from torch_tpu.runtime import call_specs, events, metrics
 from torch_tpu.runtime.peers import order
+from torch_tpu.runtime.sites import Site
 
 # A first step, a last short batch and an evaluation each differ once, which is no fault.
 _REPEATS = 3
@@ -35,7 +36,7 @@ FALLBACK_FIX = "Compute it with other ops, or do it on the CPU outside the loop.
 _READ_FIX = "Keep the value on the device (`total += loss.detach()`, `torch.where`), and read it every so many steps."
 
 
-def _inside(site: events.Site) -> str:
+def _inside(site: Site) -> str:
     return f" It is in {site.library_file}:{site.library_line}." if site.library_file else ""
 
 
@@ -46,10 +47,10 @@ class _Watch:
         self.steps = Steps(steps)
         self._refusals = Refusals(chip) if chip else None
         self._comparison = Comparison() if compare else None
-        self._fallbacks: collections.Counter[tuple[events.Site, str]] = collections.Counter()
-        self._waits: collections.Counter[events.Site] = collections.Counter()
-        self._launches_at_read: dict[events.Site, int] = {}
-        self._recompiles: dict[events.Site, list[events.Difference]] = collections.defaultdict(list)
+        self._fallbacks: collections.Counter[tuple[Site, str]] = collections.Counter()
+        self._waits: collections.Counter[Site] = collections.Counter()
+        self._launches_at_read: dict[Site, int] = {}
+        self._recompiles: dict[Site, list[events.Difference]] = collections.defaultdict(list)
         self._before = metrics.snapshot()
 
     @contextlib.contextmanager
@@ -88,7 +89,7 @@ class _Watch:
     def _compile(self, event: events.CompileExplained) -> None:
         cut, difference = event.compiled.site, event.difference
         if difference and not self._is_own_work:
-            self._recompiles[call_plans.origins.get(difference.op, cut) if difference.op else cut].append(difference)
+            self._recompiles[call_specs.origins.get(difference.op, cut) if difference.op else cut].append(difference)
 
     def finish(self) -> None:
         if _C.is_started():

@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_tpu._compat import OpOverload, TorchDispatchMode, op_name, op_schema, pytree
 from torch_tpu.migrate._report import Finding
-from torch_tpu.runtime import events, metrics
-from torch_tpu.runtime.call_plans import tensors_in
+from torch_tpu.runtime import metrics
+from torch_tpu.runtime.call_specs import tensors_in
+from torch_tpu.runtime.sites import Site, current_site
 
 _MAX_HELD_BYTES = 1 << 30
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -41,17 +40,17 @@ class _Call(NamedTuple):
     op: OpOverload
     arguments: tuple[Sequence[Any], dict[str, Any]]
     results: list[torch.Tensor]
-    site: events.Site
+    site: Site
     launches: int  # Before it.
 
 
 def _results(op: OpOverload, arguments: tuple[Sequence[Any], dict[str, Any]], returned: Any) -> list[torch.Tensor]:
     """What the op returned, and what it wrote."""
     args, kwargs = arguments
-    given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
-    written = [given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    given = dict(zip((a.name for a in op_schema(op).arguments), args, strict=False)) | kwargs
+    written = [given.get(a.name) for a in op_schema(op).arguments if a.alias_info and a.alias_info.is_write]
     results = tensors_in(written if written and op.namespace == "aten" else [returned, written])
-    return results[:1] if op._opname in _FIRST_RESULT_ONLY else results
+    return results[:1] if op_name(op) in _FIRST_RESULT_ONLY else results
 
 
 def _on_cpu(value: Any) -> Any:
@@ -88,7 +87,7 @@ def _jittered(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 def _mismatch(op: OpOverload, arguments: Any, actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str:
     tolerance = max(map(_TOLERANCES.__getitem__, _rounding(tensors_in(arguments) + expected)), default=0.0)
-    if torch.get_float32_matmul_precision() != "highest" and any(word in op._opname for word in ("mm", "conv")):
+    if torch.get_float32_matmul_precision() != "highest" and any(word in op_name(op) for word in ("mm", "conv")):
         tolerance = max(tolerance, _TOLERANCES[torch.bfloat16])
     for i, (ours, theirs) in enumerate(zip(actual, expected, strict=False)):
         if len(expected) > 1 and 0 in (ours.numel(), theirs.numel()) or not (distance := _distance(ours, theirs)):
@@ -138,7 +137,7 @@ class Comparison(TorchDispatchMode):
         arguments = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         returned = op(*args, **kwargs)
         results = [tensor.clone() for tensor in _results(op, (args, kwargs), returned)]
-        self._calls.append(_Call(op, arguments, results, events.current_site(), launches))
+        self._calls.append(_Call(op, arguments, results, current_site(), launches))
         self._held_bytes += sum(tensor.nbytes for tensor in results)
         return returned
 
@@ -147,15 +146,15 @@ class Comparison(TorchDispatchMode):
             return False
         leaves = pytree.tree_leaves(values)
         devices = {getattr(x, "device", x).type for x in leaves if isinstance(x, torch.Tensor | torch.device)}
-        is_transfer = op._opname in ("_to_copy", "copy_") and len(devices) > 1
+        is_transfer = op_name(op) in ("_to_copy", "copy_") and len(devices) > 1
         if (
             "tpu" not in devices
             or is_transfer
-            or op._opname.startswith(_NO_VALUES)
+            or op_name(op).startswith(_NO_VALUES)
             or torch.Tag.inplace_view in op.tags
         ):
             return False
-        if torch.Tag.nondeterministic_seeded in op.tags or op._opname in _NOT_UNIQUE | _FROM_DEVICE_STATE:
+        if torch.Tag.nondeterministic_seeded in op.tags or op_name(op) in _NOT_UNIQUE | _FROM_DEVICE_STATE:
             self.skipped.add(op.name())
             return False
         return True

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from torch_tpu.lowering.ir import Graph, Node
 from torch_tpu.lowering.module import Variant, lower
 from torch_tpu.migrate._report import Finding
-from torch_tpu.runtime import call_plans, compiler, events, pjrt
+from torch_tpu.runtime import call_specs, compiler, events, pjrt
+from torch_tpu.runtime.sites import current_site
 
 FIX = "Use a narrower dtype or another op there, or compute that value on the CPU."
 _MEMORY_FIX = "Use a smaller batch, bfloat16 or sharding. `torch-tpu plan` shows what takes the memory."
@@ -56,7 +57,7 @@ class Refusals:
         graph, variant = event
         if not (refusal := self._refusal(graph, variant)):
             return
-        site = events.current_site()
+        site = current_site()
         if "RESOURCE_EXHAUSTED" in refusal:
             message = f"The program that is launched here does not fit {self._chip}: {refusal}"
             self.findings.append(Finding("does-not-fit", message, _MEMORY_FIX, site.file, site.line))
@@ -64,7 +65,7 @@ class Refusals:
         nodes = {node.signature.digest: node for node in graph.nodes}
         for node, reason in self._culprits(graph, [node for key, node in nodes.items() if key not in self._known]):
             self._known.add(node.signature.digest)
-            origin = call_plans.origins.get(node.signature, site)
+            origin = call_specs.origins.get(node.signature, site)
             message = f"The {self._chip} compiler refuses {node.signature}: {reason}"
             self.findings.append(Finding("refused", message, FIX, origin.file, origin.line))
         if self._known.isdisjoint(nodes):

@@ -13,8 +13,8 @@ from torch_tpu import _C
 from torch_tpu._compat import OPDEF_TO_LIB, destroy_library, pytree
 from torch_tpu.pallas._schema import Schema
 from torch_tpu.pallas._tracing import Traced
-from torch_tpu.runtime.call_plans import Call, CallPlan, tensors_in
-from torch_tpu.runtime.op_plans import PLANNERS, find_op
+from torch_tpu.runtime.call_specs import Call, CallSpec, tensors_in
+from torch_tpu.runtime.op_routes import SPECIFIERS, find_op
 
 _TENSOR = "\0tensor"
 _in_place_libraries: dict[str, torch.library.Library] = {}
@@ -51,7 +51,7 @@ def _define_op(name: str, function: Callable[..., Any], schema: Schema) -> Any:
         outline = _outline(values)
         return Traced(name, lambda *arrays: _apply(schema, function, outline, arrays), tensors_in(values))
 
-    def plan(call: Call) -> CallPlan:
+    def specify(call: Call) -> CallSpec:
         traced = trace(call.arguments)
         results = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in traced.results]
         return call.signature(call.listed(schema.returned(results)), (), traced.fingerprint(), compute=traced)
@@ -68,7 +68,7 @@ def _define_op(name: str, function: Callable[..., Any], schema: Schema) -> Any:
     _retire(name)
     op = torch.library.custom_op(name, on_cpu, mutates_args=(), device_types="cpu", schema=schema.text())
     op.register_fake(fake)
-    PLANNERS[find_op(name, "")] = plan
+    SPECIFIERS[find_op(name, "")] = specify
     return op
 
 

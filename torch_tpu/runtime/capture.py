@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_tpu import _C
-from torch_tpu.lowering.body import Body, Output
+from torch_tpu.lowering.captured_graph import CapturedGraph, Output
 from torch_tpu.lowering.ir import Graph, View
 
 
@@ -19,7 +19,7 @@ class NotCapturable(Exception):
 
 
 class Captured(NamedTuple):
-    body: Body  # Its outputs are the function's, then the new values of `written`.
+    body: CapturedGraph  # Its outputs are the function's, then the new values of `written`.
     written: tuple[int, ...]  # The arguments that the function mutated.
 
 
@@ -49,6 +49,6 @@ def capture(
                 raise NotCapturable(recording.obstacle, recording.is_fallback) from error
             raise
         ends = [Output(View(*view), offset, None if to == _C.UNDEFINED else to) for view, offset, to in outputs]
-        return Captured(Body(read_graph(graph), views, origins, ends, recording.draws), written)
+        return Captured(CapturedGraph(read_graph(graph), views, origins, ends, recording.draws), written)
 
     return _C.with_recording(device, record)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch_tpu import _C, _compat
-from torch_tpu.runtime.sites import Site, current_site  # noqa: F401
+from torch_tpu.runtime.sites import Site
 
 if TYPE_CHECKING:
     from torch_tpu.lowering.ir import Graph, Signature

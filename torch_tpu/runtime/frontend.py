@@ -3,7 +3,7 @@
 import torch_tpu.lowering.ops  # noqa: F401  It registers the rules.
 from torch_tpu import _C
 from torch_tpu.lowering import registry
-from torch_tpu.runtime import call_plans, events, op_plans
+from torch_tpu.runtime import call_specs, events, op_routes
 
 
 def register_ops() -> None:
@@ -13,9 +13,9 @@ def register_ops() -> None:
 
 
 class Frontend:
-    route_op = staticmethod(op_plans.route_op)
-    specify_call = staticmethod(call_plans.specify_call)
-    specify_copy = staticmethod(call_plans.specify_copy)
+    route_op = staticmethod(op_routes.route_op)
+    specify_call = staticmethod(call_specs.specify_call)
+    specify_copy = staticmethod(call_specs.specify_copy)
 
     @staticmethod
     def note_op(result_id: int) -> None:

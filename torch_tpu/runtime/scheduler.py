@@ -20,8 +20,8 @@ from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.compiler import Compiler, Refused, RefusedByTarget
 from torch_tpu.runtime.faults import Fault
 from torch_tpu.runtime.partition.inlining import Inlined, inline
-from torch_tpu.runtime.partition.partitioner import LONG_LOOP_TURNS, Partitioner
 from torch_tpu.runtime.partition.loops import MANY_TURNS
+from torch_tpu.runtime.partition.partitioner import LONG_LOOP_TURNS, Partitioner
 from torch_tpu.runtime.partition.parts import Part
 from torch_tpu.runtime.protocol import Wait
 from torch_tpu.runtime.schedule import Schedule, Step

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torch_tpu.lowering import registry
 from torch_tpu.lowering.ir import Inputs
-from torch_tpu.runtime.call_plans import Call, CallPlan
+from torch_tpu.runtime.call_specs import Call, CallSpec
 from torch_tpu.runtime.capture import NotCapturable
-from torch_tpu.runtime.op_plans import PLANNERS
+from torch_tpu.runtime.op_routes import SPECIFIERS
 
 # The integer that it returns is a key of `_notes`, or -1 if the call cannot be one node.
 _CALL = registry.define("call(int subgraph, Tensor[] operands, int[] numbers) -> (Tensor[], int)")
@@ -74,7 +74,7 @@ class Arguments:
         return values
 
 
-def _signature_of(call: Call) -> CallPlan:
+def _signature_of(call: Call) -> CallSpec:
     subgraph, key = _subgraphs[call.arguments[0]], next(_ids)
     try:
         compute, digest, results, draws, has_effect, note, written = subgraph.trace(call, call.arguments[2])
@@ -87,4 +87,4 @@ def _signature_of(call: Call) -> CallPlan:
     return answer
 
 
-PLANNERS[_CALL] = _signature_of
+SPECIFIERS[_CALL] = _signature_of

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torch_tpu import _C
 from torch_tpu._compat import reparametrize_module
-from torch_tpu.runtime.call_plans import Call
+from torch_tpu.runtime.call_specs import Call
 from torch_tpu.runtime.capture import NotCapturable, capture
 from torch_tpu.runtime.peers import order
 from torch_tpu.runtime.subgraph import Subgraph, Traced

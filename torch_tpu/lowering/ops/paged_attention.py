@@ -183,10 +183,10 @@ def _sweep(
     is_real = is_real[:, None] & (place < added[request, None])
     rows = jnp.where(is_real, (jnp.cumsum(added) - added)[request, None] + place, tokens)
     positions = jnp.where(is_real, cached[request, None] + place, 0).repeat(group, 1)
-    plan = [x.reshape(most, tile.requests, *x.shape[1:]) for x in (request, rows, positions)]
+    tiles = [x.reshape(most, tile.requests, *x.shape[1:]) for x in (request, rows, positions)]
 
     def fill(turn: Array, out: Array) -> Array:
-        request, rows, positions = (lax.dynamic_index_in_dim(x, turn, keepdims=False) for x in plan)
+        request, rows, positions = (lax.dynamic_index_in_dim(x, turn, keepdims=False) for x in tiles)
         part = jnp.take(query, rows, axis=0, mode="clip").swapaxes(1, 2).reshape(tile.requests, kv_heads, -1, width)
         part = _attend(part, positions, jnp.take(pages, request, axis=0, mode="clip"), cache, tile.keys, **options)
         return out.at[rows].set(part.reshape(tile.requests, kv_heads, -1, group, width).swapaxes(1, 2), mode="drop")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_tpu.lowering.body import Body
+from torch_tpu.lowering.captured_graph import CapturedGraph
 from torch_tpu.lowering.ir import Graph, Node, Signature, View, digest_of
 
 _MIN_OPS = 24
@@ -47,7 +47,7 @@ def _constant(view: View, data: bytes) -> Signature:
 
 
 def _is_large(signature: Signature) -> bool:
-    return isinstance(signature.compute, Body) and signature.ops >= _MIN_OPS
+    return isinstance(signature.compute, CapturedGraph) and signature.ops >= _MIN_OPS
 
 
 class _Builder:
@@ -68,7 +68,7 @@ class _Builder:
         recomputed: bool,
     ) -> Sequence[int]:
         """Appends a node, or what it holds, and returns its results."""
-        if isinstance(signature.compute, Body) and _is_large(signature):
+        if isinstance(signature.compute, CapturedGraph) and _is_large(signature):
             return self._add_body(signature, signature.compute, operands, ints, recomputed)
         offsets = range(len(self.ints), len(self.ints) + len(operands))
         scalars = range(offsets.stop, offsets.stop + signature.int_count)
@@ -85,7 +85,7 @@ class _Builder:
         return self.add(_copy(destination, source), [None, reference], [(_NO_INDEX, 0), offset], (), recomputed)[0]
 
     def _add_body(
-        self, signature: Signature, body: Body, operands: list[int | None], ints: list[_Int], recomputed: bool
+        self, signature: Signature, body: CapturedGraph, operands: list[int | None], ints: list[_Int], recomputed: bool
     ) -> list[int]:
         """Copies into the body's dense inputs and out of its outputs stand beside their uses, so they repeat too."""
         inner = body.graph

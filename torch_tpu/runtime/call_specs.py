@@ -15,10 +15,9 @@ from torch_tpu.lowering.dtypes import to_jax
 from torch_tpu.lowering.ir import Signature, View
 from torch_tpu.lowering.registry import KERNELS, RULES, Rule
 from torch_tpu.lowering.rule_call import RuleCall, Slot
-from torch_tpu.runtime import events
 from torch_tpu.runtime.capture import NotCapturable, capture, dense_view
-from torch_tpu.runtime.op_plans import (
-    PLANNERS,
+from torch_tpu.runtime.op_routes import (
+    SPECIFIERS,
     argument_uses,
     as_kernel,
     call_with,
@@ -26,14 +25,15 @@ from torch_tpu.runtime.op_plans import (
     find_kernel,
     find_op,
 )
+from torch_tpu.runtime.sites import Site, current_site
 
 # A signature, the op's returns, and the operands that it writes; or a function to call each time; or None for the CPU.
-CallPlan = tuple[Signature, list[Any], list[torch.Tensor]] | Callable[[list[Any]], Any] | None
+CallSpec = tuple[Signature, list[Any], list[torch.Tensor]] | Callable[[list[Any]], Any] | None
 
 _MAX_PROBED_ELEMENTS = 1 << 24
 
 # The line that first called an op with each signature.
-origins: weakref.WeakKeyDictionary[Signature, events.Site] = weakref.WeakKeyDictionary()
+origins: weakref.WeakKeyDictionary[Signature, Site] = weakref.WeakKeyDictionary()
 
 
 class _Expanding(threading.local):
@@ -107,13 +107,13 @@ class Call:
         # Meta kernels refuse some good calls, and raise other errors than the CPU for bad ones. It has the last word.
         return self.native.infer_on_cpu()
 
-    def signature(self, returns: Sequence[Any], written: Sequence[int], detail: object, **fields: Any) -> CallPlan:
+    def signature(self, returns: Sequence[Any], written: Sequence[int], detail: object, **fields: Any) -> CallSpec:
         operands = [self.tensors[i] for i in written]
         results = tuple(dense_view(tensor) for tensor in tensors_in(self.fresh(returns)) + operands)
         for view in results:
             to_jax(view.dtype)
         signature = Signature(self.name, self.operands, results, static=repr(detail), written=tuple(written), **fields)
-        origins[signature] = events.current_site()
+        origins[signature] = current_site()
         return signature, list(returns), operands
 
 
@@ -126,7 +126,7 @@ def _common_dtype(call: Call, result: torch.dtype) -> torch.dtype:
     return common if result is torch.bool else torch.promote_types(result, common)
 
 
-def _specify_rule(call: Call, rule: Rule) -> CallPlan:
+def _specify_rule(call: Call, rule: Rule) -> CallSpec:
     returns = call.listed(call.apply(rule.meta)) if rule.meta else call.infer()
     if rule.check:
         call.apply(rule.check)
@@ -152,7 +152,7 @@ def _specify_rule(call: Call, rule: Rule) -> CallPlan:
     )
 
 
-def _specify_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan:
+def _specify_decomposition(call: Call, function: Callable[..., Any]) -> CallSpec:
     try:
         expected = call.infer()
     except NotImplementedError:
@@ -182,10 +182,10 @@ def _specify_decomposition(call: Call, function: Callable[..., Any]) -> CallPlan
     return call.signature(returns, written, body.digest, compute=body, draws=body.draws, has_effect=body.has_effect)
 
 
-def specify_call(native: _C.Call) -> CallPlan:
+def specify_call(native: _C.Call) -> CallSpec:
     call = Call(native)
-    if planner := PLANNERS.get(call.op):
-        return planner(call)
+    if specifier := SPECIFIERS.get(call.op):
+        return specifier(call)
     rule = RULES.get(call.op)
     if rule and (rule.when is None or call.apply(rule.when)):
         return _specify_rule(call, rule)

@@ -14,8 +14,8 @@ from torch_tpu._C import ArgumentUse, OpKind, OpRoute
 from torch_tpu._compat import OpOverload, decomposition_table, op_name, op_schema
 from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, WAITING, Rule, Template
 
-# Ops that make their own signatures, each by a function from a call_plans.Call to its plan.
-PLANNERS: dict[OpOverload, Callable[[Any], Any]] = {}
+# Ops that make their own signatures, each by a function from a call_specs.Call to its spec.
+SPECIFIERS: dict[OpOverload, Callable[[Any], Any]] = {}
 
 # What ATen's schemas do not say of in-place and out= variants.
 _COMPUTE_IN_OUT_DTYPE = {"sum", "nansum", "prod", "mean", "cumsum", "cumprod"}
@@ -135,17 +135,17 @@ def _route_variant(op: OpOverload) -> OpRoute | None:
             or not _is_served(functional)
         ):
             continue
-        plan = OpRoute(OpKind.IN_PLACE if in_place else OpKind.OUT)
-        plan.set_functional(op_schema(functional).name, op_schema(functional).overload_name)
-        plan.sources = sources
+        route = OpRoute(OpKind.IN_PLACE if in_place else OpKind.OUT)
+        route.set_functional(op_schema(functional).name, op_schema(functional).overload_name)
+        route.sources = sources
         names = [argument.name for argument in op_schema(functional).arguments]
         if "dtype" in names and (name in _COMPUTE_IN_OUT_DTYPE or sources[names.index("dtype")] == OpRoute.DEFAULT):
-            plan.dtype_argument = names.index("dtype")
+            route.dtype_argument = names.index("dtype")
         casts = torch.Tag.pointwise in functional.tags or name in _CAST_TO_OUT_DTYPE or name.startswith("linalg_")
-        plan.exact_dtype = not (in_place or casts)
-        plan.no_aliasing = name in _NO_ALIASING or (in_place and name in _NO_ALIASING_IN_PLACE)
-        plan.may_self_overlap = name in _MAY_SELF_OVERLAP
-        return plan
+        route.exact_dtype = not (in_place or casts)
+        route.no_aliasing = name in _NO_ALIASING or (in_place and name in _NO_ALIASING_IN_PLACE)
+        route.may_self_overlap = name in _MAY_SELF_OVERLAP
+        return route
     return None
 
 
@@ -157,7 +157,7 @@ def route_op(name: str, overload: str) -> OpRoute:
         recorded.reads_precision = rule.takes("precision")
         return recorded
     recorded.uses, recorded.reads_precision = [ArgumentUse.STATIC] * len(op_schema(op).arguments), True
-    if op in PLANNERS:
+    if op in SPECIFIERS:
         return recorded
     if op in KERNELS:
         return OpRoute(OpKind.KERNEL, kernel=find_kernel(op))

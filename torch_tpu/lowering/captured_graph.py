@@ -21,7 +21,7 @@ class Output(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Body:
+class CapturedGraph:
     graph: Graph
     placeholders: Sequence[View]
     origins: Sequence[int | bytes]  # Of each of the graph's inputs: a placeholder's index, or a constant.
