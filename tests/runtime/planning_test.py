@@ -4,33 +4,13 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.support.counting import counting
+from tests.support.planned_models import WEIGHT, WIDTH, batch, layers, train
 from torch_tpu.runtime import pjrt
-
-WIDTH = 1024
-WEIGHT = WIDTH * WIDTH * 2
-
-
-def layers(count=2, width=WIDTH):
-    with torch.device("tpu"):
-        return nn.Sequential(*(nn.Linear(width, width, bias=False, dtype=torch.bfloat16) for _ in range(count)))
-
-
-def batch(rows=8, width=WIDTH):
-    return torch.ones(rows, width, dtype=torch.bfloat16, device="tpu")
-
-
-def train(model, x, steps=2):
-    optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(steps):
-        model(x).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 @pytest.mark.libtpu

@@ -47,6 +47,7 @@ class Cell(nn.Module):
 def torch_step(work: str, size: int) -> Callable[[], float]:
     torch.manual_seed(0)
     model: nn.Module
+    options: dict[str, Any]
     if work == "llama":
         options = SIZES | {"vocab_size": VOCABULARY, "num_key_value_heads": KEY_HEADS, "use_cache": False}
         model = Loss(transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=size, **options)))

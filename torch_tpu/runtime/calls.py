@@ -117,8 +117,10 @@ class Calls:
         """The start of the table, for one launch."""
         table = self._client.current(graph.input_buffers())
         for numbers in self._numbers:
-            is_int = numbers.dtype == "int64"
-            table += numbers.buffers(*((graph.ints, self._ints) if is_int else (graph.floats, self._floats)), upload)
+            if numbers.dtype == "int64":
+                table += numbers.buffers(graph.ints, self._ints, upload)
+            else:
+                table += numbers.buffers(graph.floats, self._floats, upload)
         return table + flags + [upload("bool", mask) for mask in self._masks]
 
     def causes(self, outputs: tuple[int, ...]) -> Causes:
