@@ -18,8 +18,9 @@ from torch_tpu.lowering.registry import Template, aten, define, kernel, rule
 _SHORT_LIST = 32
 _FUSED_GROUP = 8  # XLA fuses these with the ops that make them, which is what costs the most.
 _STORED_GROUP = 64
+_LONG_LIST = 1024  # The loop that made more tensors than this has usually been cut and run, so they are stored.
 
-_JOIN_IN_GROUPS = define("join_in_groups(Tensor[] tensors, int dim) -> Tensor")
+_JOIN_IN_GROUPS = define("join_in_groups(Tensor[] tensors, int dim, int size) -> Tensor")
 
 
 def _parts(tensors: Sequence[Array], out: Template) -> list[Array]:
@@ -32,9 +33,9 @@ def cat(tensors: Sequence[Array], dim: int, *, out: Template) -> Array:
     return jnp.concatenate(_parts(tensors, out), dim)
 
 
-@rule(_JOIN_IN_GROUPS, meta=lambda tensors, dim: torch.cat([like_input(x) for x in tensors], dim))
-def join_in_groups(tensors: Sequence[Array], dim: int, *, out: Template) -> Array:
-    parts, size = _parts(tensors, out), _FUSED_GROUP
+@rule(_JOIN_IN_GROUPS, meta=lambda tensors, dim, _: torch.cat([like_input(x) for x in tensors], dim))
+def join_in_groups(tensors: Sequence[Array], dim: int, size: int, *, out: Template) -> Array:
+    parts = _parts(tensors, out)
     while len(parts) > 1:
         groups = (parts[start : start + size] for start in range(0, len(parts), size))
         parts = [lax.optimization_barrier(lax.concatenate(group, dim % out.ndim)) for group in groups]
@@ -69,4 +70,7 @@ def cat_many(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
         at, strides = dim % x.dim(), x.stride()
         stacked = x.as_strided((*x.shape[:at], len(run), *x.shape[at:]), (*strides[:at], abs(step), *strides[at:]))
         parts.append((stacked if step >= 0 else stacked.flip(at)).flatten(at, at + 1).contiguous())
-    return aten.cat(parts, dim) if len(parts) <= _SHORT_LIST else _JOIN_IN_GROUPS(parts, dim)
+    if len(parts) <= _SHORT_LIST:
+        return aten.cat(parts, dim)
+    are_stored = len(parts) > _LONG_LIST and all(x.nbytes == x.untyped_storage().nbytes() for x in parts)
+    return _JOIN_IN_GROUPS(parts, dim, _STORED_GROUP if are_stored else _FUSED_GROUP)
