@@ -4,7 +4,6 @@ from operator import methodcaller
 
 from jax._src import effects, xla_bridge  # Before jaxlib, since JAX quietens XLA's log before it loads that.
 from jax._src.interpreters import mlir
-from jax._src.lax.windowed_reductions import _select_and_scatter as select_and_scatter
 from jaxlib import __version__ as jaxlib_version
 from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 

@@ -43,7 +43,7 @@ class _Function:
         self.call = jax.jit(function)
 
 
-_functions: Lru[tuple[bytes, context.Target], _Function] = Lru(2048)
+_functions: Lru[tuple[bytes, context.Target], _Function] = Lru(2048, max_bytes=1 << 30)
 
 
 @dataclasses.dataclass
@@ -118,7 +118,8 @@ class Evaluation:
         ints: list[Any] = [np.int64(x) if isinstance(x, int) else x for x in map(self.int_at, node.ints)]
         floats = self.floats_of(node) if node.floats else None
         trace = context.current()
-        function = _functions.get_or_make((signature.digest, trace.target), lambda: _Function(signature, trace.target))
+        key = signature.digest, trace.target
+        function = _functions.get(key) or _functions.put(key, _Function(signature, trace.target), signature.nbytes)
         results, flags = function.call(Inputs(operands, ints, floats, self.random_of(node) if node.random else None))
         trace.checks += function.checks
         trace.flags += flags

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +12,6 @@ from jax import Array, lax
 from jax.extend.mlir import ir
 
 from torch_tpu.lowering import context, step_guard, workarounds
-from torch_tpu.lowering.dtypes import reinterpret
-from torch_tpu.lowering.evaluate import Evaluation
 from torch_tpu.lowering.ir import Graph, Node
 from torch_tpu.lowering.replicas import Ranks, Replicas
 from torch_tpu.lowering.storage import Storage
@@ -44,8 +41,8 @@ class Lowered:
 
 
 def status_size(checks: int) -> int:
-    """Nearly all programs get the same size, so one small program can read any of their statuses."""
-    return (checks // 32 + 1) * 32
+    """Nearly all programs with checks get the same size, so one small program can read any of their statuses."""
+    return -(-checks // 32) * 32 or 1
 
 
 @contextlib.contextmanager
@@ -60,24 +57,6 @@ def jax_settings() -> Iterator[None]:
         jax.disable_jit(False),
     ):
         yield
-
-
-@dataclasses.dataclass
-class _GuardedEvaluation(Evaluation):
-    """Also evaluates the nodes of step_guard.py, which look beyond their operands' contents."""
-
-    earlier_failures: list[Array] = dataclasses.field(default_factory=list)
-
-    def _evaluate(self, node: Node, storages: Sequence[Storage]) -> Iterator[Storage]:
-        compute, view = node.signature.compute, node.signature.results[:1]
-        if compute is step_guard.any_failed:
-            nodes, _ = step_guard.upstream(self.graph, node.operands)
-            flags = [context.current().flags[check] for i in sorted(nodes) for check in self.checks_of[i]]
-            yield Storage.of_tensor(view[0], functools.reduce(lax.bitwise_or, flags, self.earlier_failures.pop(0)))
-        elif compute is step_guard.keep_if and node.operands[2] is None:  # The new value is already known to be lost.
-            yield Storage(view[0].storage_template, reinterpret(storages[1].array(), view[0].template.dtype))
-        else:
-            yield from super()._evaluate(node, storages)
 
 
 def _alias(module: ir.Module, donations: Sequence[tuple[int, int]]) -> None:
@@ -112,8 +91,14 @@ def lower(graph: Graph, variant: Variant, target: context.Target) -> Lowered:
             return lax.slice(floats[np.dtype(node.signature.float_dtype).name], [node.floats.start], [node.floats.stop])
 
         storages = [Storage(view.storage_template, x) for view, x in zip(graph.inputs, inputs, strict=True)]
-        evaluation = _GuardedEvaluation(
-            graph, storages, int_at, floats_of, lambda node: tuple(map(int_at, node.random)), earlier_failures=failed
+        evaluation = step_guard.GuardedEvaluation(
+            graph,
+            storages,
+            int_at,
+            floats_of,
+            lambda node: tuple(map(int_at, node.random)),
+            earlier_failures=failed,
+            outputs=variant.outputs,
         )
         with context.tracing(target) as trace:
             evaluation.run()

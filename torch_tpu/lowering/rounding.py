@@ -14,8 +14,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 # What a value may turn out to be, once XLA has inlined calls and simplified the ops that only move data. Bit flags.
 Origins = int

@@ -1,18 +1,23 @@
 """The two nodes that undo an optimizer step whose gradients come from a failed check: see csrc/aten/step_guard.h."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 import torch
-from jax import Array
+from jax import Array, lax
 
+from torch_tpu.lowering import context
 from torch_tpu.lowering.dtypes import reinterpret
-from torch_tpu.lowering.ir import Graph, Inputs, Shape, Signature, View
+from torch_tpu.lowering.evaluate import Evaluation
+from torch_tpu.lowering.ir import Graph, Inputs, Node, Shape, Signature, View
+from torch_tpu.lowering.storage import Storage
 
 
 def any_failed(inputs: Inputs) -> list[Array]:
-    """Whether a check that the operands depend on has failed. Only the whole module knows, so `lower` computes it."""
-    raise AssertionError("This node is not traced by itself.")
+    """Whether a check that the operands depend on has failed. Only the whole module knows, so it is not a rule."""
+    raise AssertionError("Only GuardedEvaluation evaluates this node.")
 
 
 def keep_if(inputs: Inputs) -> list[Array]:
@@ -36,3 +41,53 @@ def upstream(graph: Graph, references: Iterable[int | None]) -> tuple[set[int], 
             nodes.add(index)
             reached.update(node.operands[1:2] if node.signature.compute is keep_if else node.operands)
     return nodes, [~reference for reference in reached if reference is not None and reference < 0]
+
+
+@dataclasses.dataclass
+class GuardedEvaluation(Evaluation):
+    """Evaluates a whole program, with these two nodes, which look beyond their operands' contents."""
+
+    earlier_failures: list[Array] = dataclasses.field(default_factory=list)  # One for each `any_failed`.
+    outputs: Sequence[int] = ()
+
+    @functools.cached_property
+    def _early(self) -> dict[int | None, Node]:
+        """By their new value, the guards that can choose as soon as that is made, for its other readers too.
+
+        Adam's update of a parameter then reads the chosen moments. If it read the new ones, XLA would compute them
+        twice, and copy the old ones to do so. No result changes, as long as all that those readers make is guarded too.
+        """
+        guards = [node for node in self.graph.nodes if node.signature.compute is keep_if]
+        escaping: set[int | None] = {*self.outputs, None}
+        for node in reversed(self.graph.nodes):
+            if node.signature.compute is keep_if:
+                escaping.update(node.operands[:2])
+            elif node.signature.has_effect or not escaping.isdisjoint(node.results):
+                escaping.update(node.operands)
+        news = [node.operands[2] for node in guards]
+        if len({node.operands[0] for node in guards}) > 1 or len(set(news)) < len(news):
+            return {}
+        return {new: node for new, node in zip(news, guards, strict=True) if new not in escaping}
+
+    def _evaluate(self, node: Node, storages: Sequence[Storage]) -> Iterator[Storage]:
+        compute, views = node.signature.compute, node.signature.results
+        if compute is any_failed:
+            nodes, _ = upstream(self.graph, node.operands)
+            flags = [context.current().flags[check] for i in sorted(nodes) for check in self.checks_of[i]]
+            yield Storage.of_tensor(views[0], functools.reduce(lax.bitwise_or, flags, self.earlier_failures.pop(0)))
+        elif compute is keep_if and node.operands[2] is None:  # The new value is already known to be lost.
+            yield Storage(views[0].storage_template, reinterpret(storages[1].array(), views[0].template.dtype))
+        elif compute is keep_if and self._has_chosen(node):
+            yield storages[2]
+        else:
+            for result, new in zip(node.results, list(super()._evaluate(node, storages)), strict=True):
+                if (guard := self._early.get(result)) and self._has_chosen(guard):
+                    known = map(self.storage, guard.operands[:2], guard.signature.operands)
+                    yield from super()._evaluate(guard, [*known, new])
+                else:
+                    yield new
+
+    def _has_chosen(self, guard: Node) -> bool:
+        """Whether the guard chooses early, which needs its flag and its old value to be there before its new one."""
+        *known, new = (-1 if reference is None else reference for reference in guard.operands)
+        return new in self._early and new >= 0 and max(known) < new

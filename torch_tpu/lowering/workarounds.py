@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from torch_tpu.lowering.context import Target
 from torch_tpu.lowering.rounding import keep_rounding

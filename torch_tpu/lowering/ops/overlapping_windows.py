@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_tpu._compat import OpOverload
+from torch_tpu._compat import OpOverload, op_schema
 from torch_tpu.lowering import strided
 from torch_tpu.lowering.dtypes import convert, opmath, widen
 from torch_tpu.lowering.ir import View
@@ -71,7 +71,7 @@ def _reduce(
 
         return map_in_blocks(of_window, jnp.ravel(starts), math.prod(window))
 
-    named = dict(zip((argument.name for argument in op._schema.arguments[1:]), rest, strict=False)) | keywords
+    named = dict(zip((argument.name for argument in op_schema(op).arguments[1:]), rest, strict=False)) | keywords
     axes = axes_of(Template(sizes, span.dtype), named.get("dim"))
     is_too_large = len(axes) > 1 and math.prod(sizes[axis] for axis in axes) > BLOCK_ELEMENTS
     if is_too_large and op in _REPEATABLE and named.get("ord") != 0:
@@ -87,7 +87,7 @@ def _reduce(
 
 
 def _serve_in_blocks(op: OpOverload) -> None:
-    schema = str(op._schema).partition("(Tensor self")[2]
+    schema = str(op_schema(op)).partition("(Tensor self")[2]
     name = f"{op.__name__.replace('.', '_')}_of_windows"
     of_windows = define(f"{name}(Tensor span, ScalarType element, int[] sizes, int[] strides{schema}")
 

@@ -10,7 +10,13 @@ from typing import Any
 
 import torch
 
-from torch_tpu._compat import ELEMENTWISE_TYPE_PROMOTION_KIND, OpOverload, decomposition_table, elementwise_dtypes
+from torch_tpu._compat import (
+    ELEMENTWISE_TYPE_PROMOTION_KIND,
+    OpOverload,
+    decomposition_table,
+    elementwise_dtypes,
+    op_schema,
+)
 from torch_tpu._compat.dispatcher import DispatchKey
 from torch_tpu.lowering.ops.arguments import check_same_dtype, require
 from torch_tpu.lowering.registry import DECOMPOSITIONS, RULES, aten
@@ -122,7 +128,9 @@ def _default_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     """PyTorch's own, if that is what serves the op. A variant or a composite calls another op, which has the check."""
     keys = DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd
     function = decomposition_table.get(op)
-    return None if not function or op._schema.is_mutable or any(map(op.has_kernel_for_dispatch_key, keys)) else function
+    return (
+        None if not function or op_schema(op).is_mutable or any(map(op.has_kernel_for_dispatch_key, keys)) else function
+    )
 
 
 def _add_check(names: str, check: Callable[..., None]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
+
+from torch_tpu._compat import suggest_memory_format
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, *layouts: torch.Tensor) -> torch.Tensor:
