@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from examples.distributed.model import Config, Transformer
 from examples.distributed.parallel import PARALLELISMS, make_mesh, parallelize, step
 from tests.distributed.ranks import Ranks, join
 from tests.support.counting import counting
+from torch_tpu import runtime
+from torch_tpu.runtime import events
 
 CONFIG = Config(vocabulary_size=32, context=8, width=16, layers=1, heads=4)
 STEPS = 10
@@ -80,6 +83,27 @@ def test_training_gives_the_losses_of_one_cpu_process(ranks, parallelism, mode):
         assert losses == pytest.approx(expected, abs=1e-4, rel=0)
         assert grown["compiles"] == grown["cpu_fallbacks"] == 0
         assert mode != "fused" or grown["executions"] == STEPS - 4
+
+
+def programs_at_depth(parallelism, layers):
+    """How many programs the first steps compile, and how many ops those have."""
+    torch.tpu.synchronize()
+    torch.manual_seed(0)
+    mesh, sizes = make_mesh(parallelism), []
+    model = parallelize(Transformer(dataclasses.replace(CONFIG, layers=layers)).to("tpu"), parallelism, mesh)
+    optimizer = new_optimizer(model)
+    torch.tpu.synchronize()
+    runtime.current().forget_programs()
+    with events.subscribed(events.Compiling, lambda event: sizes.append(len(event.graph.nodes))):
+        for index in range(3):
+            step(model, optimizer, batch_of(index), mesh).item()
+    return len(sizes), sum(sizes)
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
+def test_every_rank_compiles_the_same_at_8_layers_as_at_32(ranks, parallelism):
+    assert len({*ranks.run(programs_at_depth, parallelism, 8), *ranks.run(programs_at_depth, parallelism, 32)}) == 1
 
 
 def train_with_checkpoints(folder, stop):

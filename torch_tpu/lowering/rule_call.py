@@ -28,6 +28,11 @@ class Slot(NamedTuple):
     position: int
 
 
+def mentions_type(schema_type: Any, *kinds: type) -> bool:
+    """Whether an argument's type is one of these, or a list or an optional of one."""
+    return isinstance(schema_type, kinds) or any(mentions_type(inner, *kinds) for inner in schema_type.containedTypes())
+
+
 def random_key(seed: Array, offset: Array) -> Array:
     """Threefry gives unrelated streams for any two keys, so it is enough to keep the keys of all draws apart."""
     word = seed.astype(jnp.uint64) + offset.astype(jnp.uint64) * jnp.uint64(0x9E3779B97F4A7C15)
@@ -49,7 +54,7 @@ class RuleCall:
         positional, keywords = [], {}
         for argument, value in zip(self.schema.arguments, self.arguments, strict=True):
             # Only tensors and Scalars take part in type promotion: a dim or a flag does not.
-            promoted = self.common_dtype if any(kind in str(argument.type) for kind in ("Tensor", "number")) else None
+            promoted = self.common_dtype if mentions_type(argument.type, torch.TensorType, torch.NumberType) else None
             if not argument.kwarg_only:
                 is_scale = argument.name == "other" and self.schema.name in _SCALE_BY_A_NUMBER
                 positional.append(self._fill(value, inputs, promoted, is_scale))

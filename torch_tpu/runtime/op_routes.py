@@ -13,6 +13,7 @@ from torch_tpu import _C
 from torch_tpu._C import ArgumentUse, OpKind, OpRoute
 from torch_tpu._compat import OpOverload, decomposition_table, op_name, op_schema
 from torch_tpu.lowering.registry import DECOMPOSITIONS, KERNELS, RULES, WAITING, Rule, Template
+from torch_tpu.lowering.rule_call import mentions_type
 
 # Ops that make their own signatures, each by a function from a call_specs.Call to its spec.
 SPECIFIERS: dict[OpOverload, Callable[[Any], Any]] = {}
@@ -72,16 +73,12 @@ def _mentions(annotation: Any, wanted: type) -> bool:
     return annotation is wanted or any(_mentions(part, wanted) for part in typing.get_args(annotation))
 
 
-def _holds_integers(schema_type: Any) -> bool:
-    return isinstance(schema_type, torch.IntType) or any(map(_holds_integers, schema_type.containedTypes()))
-
-
 def _use(argument: torch.Argument, parameter: inspect.Parameter | None) -> ArgumentUse:
     if parameter is None:
         return ArgumentUse.STATIC
     # A table's functions have no annotations, or JAX's own as text. They take their numbers at run time.
     if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
-        return ArgumentUse.STATIC if _holds_integers(argument.type) else ArgumentUse.RUNTIME
+        return ArgumentUse.STATIC if mentions_type(argument.type, torch.IntType) else ArgumentUse.RUNTIME
     if _mentions(parameter.annotation, jax.Array):
         return ArgumentUse.RUNTIME
     return ArgumentUse.LAYOUT if _mentions(parameter.annotation, Template) else ArgumentUse.STATIC

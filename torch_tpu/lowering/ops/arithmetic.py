@@ -64,10 +64,6 @@ def rsub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, promote=Promotion.OPMATH)
-def divide(a: Array, b: Scalar) -> Array:
-    return a / b
-
-
 @rule(aten.addcmul, promote=Promotion.OPMATH)
 def addcmul(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
     return x + value * a * b
@@ -135,7 +131,7 @@ def rounded_divide(a: Array, b: Array, *, rounding_mode: str | None, out: Templa
         return floor_divide(a, b)
     if is_exact(a.dtype):
         return lax.div(*jnp.broadcast_arrays(a, _divisor(a, b)))
-    return divide(a, b) if rounding_mode is None else jnp.trunc(divide(a, b).astype(out.dtype))
+    return a / b if rounding_mode is None else jnp.trunc((a / b).astype(out.dtype))
 
 
 _EXACT_POWERS = {

@@ -1,5 +1,6 @@
 """Layer, group and weight normalisation. What has no rule here is one of PyTorch's decompositions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,28 @@ def layer_norm(
     y = (x - mean) * scale
     y = y if weight is None else y * widen(weight)
     return y if bias is None else y + widen(bias), mean, scale
+
+
+def _layer_norm_backward_meta(grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> list[Tensor | None]:
+    _, _, weight, bias, wanted = rest
+    results = [
+        empty(x.shape, x.dtype),
+        *(None if each is None else empty(shape, each.dtype) for each in (weight, bias)),
+    ]
+    return [result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)]
+
+
+@rule(aten.native_layer_norm_backward, meta=_layer_norm_backward_meta)
+def layer_norm_backward(
+    grad: Array, x: Array, shape: Sequence[int], mean: Array, scale: Array, weight: Array | None, *_: Any
+) -> tuple[Array, Array, Array]:
+    rows, axes = tuple(range(x.ndim - len(shape))), tuple(range(-len(shape), 0))
+    mean, scale = (widen(each).reshape(*x.shape[: len(rows)], *[1] * len(shape)) for each in (mean, scale))
+    grad, normalized = widen(grad), (widen(x) - mean) * scale
+    weighted, share = grad if weight is None else grad * widen(weight), 1 / max(math.prod(shape), 1)
+    along = normalized * ((weighted * normalized).sum(axes, keepdims=True) * share)
+    grad_x = (weighted - weighted.sum(axes, keepdims=True) * share - along) * scale
+    return grad_x, (grad * normalized).sum(rows), grad.sum(rows)
 
 
 def _group_norm_meta(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any) -> Any:

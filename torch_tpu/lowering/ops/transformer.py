@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from torch_tpu._compat.dispatcher import hidden_from_dynamo
 from torch_tpu.lowering.ops.arguments import require
 from torch_tpu.lowering.registry import aten, decomposition, kernel
 
@@ -107,12 +108,14 @@ def nest_by_mask(x: Tensor, mask: Tensor, check: bool) -> Tensor:
     return _nest(x, mask.cpu().cumprod(1).sum(1))
 
 
+@hidden_from_dynamo
 def nested_encoder_layer(nested: Tensor, *rest: Any) -> Tensor:
     padded, lengths, is_padding = _unnest(nested)
     padded = padded.masked_fill(is_padding[..., None], 0)
     return _nest(aten._transformer_encoder_layer_fwd(padded, *rest[:17], is_padding, _KEY_PADDING), lengths)
 
 
+@hidden_from_dynamo
 def nested_to_padded(nested: Tensor, fill: float, size: list[int] | None = None) -> Tensor:
     padded, lengths, is_padding = _unnest(nested)
     least = [len(padded), int(lengths.max()), padded.shape[2]]
