@@ -1,5 +1,6 @@
 """Signal handlers, exceptions that are not XLA's, forks and exits: none loses a value, crashes or hangs."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -103,10 +104,22 @@ def test_after_ctrl_c_only_what_needs_the_interrupted_compile_waits_for_it():
     with pytest.raises(KeyboardInterrupt):
         interrupted.cpu()
     assert (weight - 1).tolist() == [6, 6]
+    torch.optim.SGD([weight.clone().requires_grad_()]).step()
     later = interrupted * 2
     assert weight.tolist() == [7, 7]
     resume.set()
     assert later.tolist() == [16, 16]
+
+
+def test_an_interrupted_graph_whose_tensors_are_deleted_is_dropped():
+    op, begun, resume = held_up()
+    threading.Thread(target=lambda: begun.wait(60) and os.kill(os.getpid(), signal.SIGINT)).start()
+    with contextlib.suppress(KeyboardInterrupt):
+        op(torch.ones(2).to("tpu")).cpu()
+    executions = torch.tpu.metrics()["executions"]
+    torch.tpu.synchronize()
+    resume.set()
+    assert torch.tpu.metrics()["executions"] == executions
 
 
 @pytest.mark.parametrize("other", ["tpu:0", "tpu:1"])

@@ -1,5 +1,6 @@
 """A block that repeats is compiled once, however often it repeats."""
 
+import collections
 import contextlib
 import copy
 import os
@@ -90,14 +91,16 @@ def test_training_compiles_the_same_at_8_layers_as_at_32(name, options):
     assert found[0] == found[1]
 
 
-def test_the_optimizers_first_step_does_not_compile_the_model_again():
-    def largest(steps):
+@pytest.mark.parametrize(("depth", "blocks_a_layer"), [(8, 1), (3, 4)], ids=["deep", "shallow"])
+def test_the_optimizers_first_step_does_not_compile_the_model_again(depth, blocks_a_layer):
+    def programs(steps):
+        activations = [torch.tanh, F.relu, F.silu, F.gelu][:blocks_a_layer] * depth
         with compiled_sizes() as sizes:
-            train(MODELS["plain"](8).to("tpu"), steps)
-        return sizes
+            train(stack(Block(4, activation) for activation in activations).to("tpu"), steps)
+        return collections.Counter(sizes)
 
-    first, both = largest(1), largest(2)
-    assert len(both) - len(first) <= 4  # An update for each shape of parameter.
+    added = programs(2) - programs(1)
+    assert added.total() <= 3 and max(added) < 16  # An update for each shape of parameter.
 
 
 def test_initialisation_compiles_a_program_a_shape_and_draws_what_a_whole_program_does(monkeypatch):

@@ -27,12 +27,37 @@ class Rebinding(torch.optim.Optimizer):
             parameter.data = 0.99 * parameter.data - 0.1 * state["history"][0]
 
 
+class MasterWeights(torch.optim.Optimizer):
+    """Its state starts as a copy of the parameters, and it keeps its momentum in an attribute."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters := list(parameters), {})
+        self.momenta = [torch.zeros_like(parameter) for parameter in parameters]
+
+    @torch.no_grad()
+    def step(self):
+        for parameter, momentum in zip(self.param_groups[0]["params"], self.momenta, strict=True):
+            master = self.state[parameter].setdefault("master", parameter.clone())
+            parameter.copy_(master.sub_(momentum.lerp_(parameter.grad, 0.5), alpha=0.1))
+
+
+class Subclass(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        torch.optim.SGD(parameters := self.param_groups[0]["params"])  # PyTorch now wraps the base's step too.
+        torch._foreach_mul_(parameters, 0.9)
+        super().step()
+        torch._foreach_sub_(parameters, [parameter.grad for parameter in parameters])
+
+
 OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1, nesterov=True),
     "adamw": functools.partial(torch.optim.AdamW, lr=0.1, weight_decay=0.1),
     "fused": functools.partial(torch.optim.AdamW, lr=0.1, weight_decay=0.1, fused=True),
     "rprop": torch.optim.Rprop,
     "by hand": Rebinding,
+    "master weights": MasterWeights,
+    "subclass": Subclass,
 }
 
 
@@ -79,8 +104,8 @@ def test_a_bad_label_changes_neither_parameters_nor_state(name):
     assert step(model, optimizer, GOOD).isfinite().item()
 
 
-@pytest.mark.parametrize("name", ["sgd", "rprop"])
-def test_state_that_a_bad_first_step_makes_is_as_new(name):
+@pytest.mark.parametrize("name", ["sgd", "adamw", "rprop", "master weights"])
+def test_state_that_a_bad_first_step_makes_is_forgotten(name):
     expected = new_model()
     model = copy.deepcopy(expected).to("tpu")
     optimizer, reference = OPTIMIZERS[name](model.parameters()), OPTIMIZERS[name](expected.parameters())
@@ -159,3 +184,27 @@ def test_an_optimizer_that_reads_in_the_middle_of_its_step_is_undone():
     model = new_model().to("tpu")
     optimizer = Reading(model.parameters())
     assert_skipped(model, optimizer, lambda: step(model, optimizer, BAD))
+
+
+def test_a_step_on_gradients_that_were_not_zeroed_after_the_error_warns():
+    model = new_model().to("tpu")
+    optimizer = OPTIMIZERS["sgd"](model.parameters())
+    with pytest.raises(IndexError):
+        step(model, optimizer, BAD).item()
+    loss_of(model, GOOD).backward()
+    with pytest.warns(RuntimeWarning, match="changed nothing.*zero_grad"):
+        optimizer.step()
+
+
+def test_an_interrupted_step_does_not_undo_a_checkpoint_that_is_loaded_after_it():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = new_model().to("tpu")
+    optimizer = OPTIMIZERS["sgd"](model.parameters())
+    with optimizer.register_step_post_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        step(model, optimizer, BAD)
+    model.load_state_dict({name: torch.ones(x.shape) for name, x in model.state_dict().items()})
+    with pytest.raises(IndexError):
+        torch.tpu.synchronize()
+    assert model[0].bias.tolist() == [1] * 3

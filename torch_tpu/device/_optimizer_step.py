@@ -1,7 +1,12 @@
 """What happens around each `optimizer.step()`: a cut, and a guard that undoes the step if its gradients are spoilt."""
 
+import dataclasses
+import sys
 import threading
+import traceback
+import warnings
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,11 +17,29 @@ from torch_tpu import _C
 from torch_tpu.device._startup import usable_devices
 from torch_tpu.lowering.step_guard import describe
 from torch_tpu.runtime import events
+from torch_tpu.runtime.sites import current_site
+
+_STALE_GRADIENTS = (
+    "optimizer.step() changed nothing, because its gradients were spoilt by an error that has already been raised. "
+    "Call zero_grad() after catching such an error, or the next batch adds to them and is skipped too."
+)
+
+
+@dataclasses.dataclass
+class _Step:
+    guard: _C.StepGuard
+    frame_id: (
+        int  # Of PyTorch's wrapper around `step`, which calls the hooks. The frame would keep the optimizer alive.
+    )
+    state_sizes: list[int]  # How many entries the optimizer's state had for each parameter.
+    has_lost_gradients: bool = False
 
 
 class _OpenSteps(threading.local):
+    """A step that ends in an exception stays here until the optimizer's next."""
+
     def __init__(self) -> None:
-        self.guards: weakref.WeakKeyDictionary[Optimizer, _C.StepGuard] = weakref.WeakKeyDictionary()
+        self.steps: weakref.WeakKeyDictionary[Optimizer, _Step] = weakref.WeakKeyDictionary()
 
 
 _open = _OpenSteps()
@@ -26,19 +49,38 @@ def _can_launch() -> bool:
     return not torch.compiler.is_compiling() and not _C.in_bad_fork() and not _C.is_capturing()
 
 
-def _tensors(optimizer: Optimizer) -> object:
-    return [group["params"] for group in optimizer.param_groups], optimizer.state
+def _is_running(optimizer: Optimizer, frame: FrameType | None) -> bool:
+    """Whether the optimizer's open step is this frame or one of its callers."""
+    step = _open.steps.get(optimizer)
+    frames = (each for each, _ in traceback.walk_stack(frame)) if step and frame else ()
+    return any(step and id(each) == step.frame_id and each.f_locals.get("self") is optimizer for each in frames)
+
+
+def _state_sizes(optimizer: Optimizer) -> list[int]:
+    return [len(entries) if isinstance(entries, dict) else 0 for entries in optimizer.state.values()]
+
+
+def _forget_new_state(optimizer: Optimizer, step: _Step) -> None:
+    """What an undone step made has no old value. Without it, the optimizer starts afresh as it would have."""
+    for index, (key, entries) in enumerate(list(optimizer.state.items())):
+        if index >= len(step.state_sizes):
+            del optimizer.state[key]
+        elif isinstance(entries, dict):
+            for name in list(entries)[step.state_sizes[index] :]:
+                del entries[name]
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not _can_launch():
+    # A subclass's call of `super().step()` runs the hooks again.
+    if not _can_launch() or _is_running(optimizer, sys._getframe(1).f_back):
         return None
     for device in usable_devices():
         _C.before_optimizer_step(device)
-    guard = _open.guards[optimizer] = _C.StepGuard(_tensors(optimizer))
+    step = _open.steps[optimizer] = _Step(_C.StepGuard(vars(optimizer)), id(sys._getframe(1)), _state_sizes(optimizer))
 
     def watch_gradients() -> None:
-        guard.watch([parameter.grad for group in optimizer.param_groups for parameter in group["params"]], describe)
+        gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
+        step.has_lost_gradients = step.guard.watch(gradients, describe)
 
     if not callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
         watch_gradients()
@@ -54,25 +96,38 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     return args, kwargs | {"closure": run_and_watch}
 
 
-def _close(optimizer: Optimizer) -> None:
-    if guard := _open.guards.pop(optimizer, None):
-        guard.finish(_tensors(optimizer), describe)
-
-
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if _can_launch():
-        _close(optimizer)
+    if not _can_launch() or _is_running(optimizer, sys._getframe(1).f_back):
+        return
+    step, is_stale = _open.steps.pop(optimizer, None), False
+    if step:
+        step.guard.finish(vars(optimizer), describe)
+        is_stale = step.has_lost_gradients
+        if _state_sizes(optimizer) == step.state_sizes:
+            step = None  # Or its flag would be an output of the program.
+    try:
         for device in usable_devices():
             _C.after_optimizer_step(device)
+        for device in usable_devices() if step else ():
+            _C.wait_for_device(device)  # Only a step that makes state waits, and it has waited for the compiler anyway.
+    finally:
+        if step and step.guard.was_undone():
+            _forget_new_state(optimizer, step)
+    if is_stale:
+        site = current_site()
+        warnings.warn_explicit(_STALE_GRADIENTS, RuntimeWarning, site.file, site.line)
 
 
-def _close_all(_: events.RaisingFault) -> None:
+def _undo_running_steps(_: events.RaisingFault) -> None:
     """An optimizer that reads a spoilt gradient ends in an exception, and its post-hooks never run."""
-    for optimizer in list(_open.guards):
-        _close(optimizer)
+    for optimizer, step in list(_open.steps.items()):
+        if _is_running(optimizer, sys._getframe()):
+            step.guard.finish(vars(optimizer), describe)
+            _forget_new_state(optimizer, step)
+        del _open.steps[optimizer]
 
 
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    events.subscribe(events.RaisingFault, _close_all)
+    events.subscribe(events.RaisingFault, _undo_running_steps)

@@ -1,65 +1,52 @@
 """Threads that compile. They are away from the caller's dispatch modes and JAX traces, and let Ctrl-C reach it."""
 
 import collections
-import concurrent.futures
 import contextlib
 import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Collection, Iterator
 
 from torch_tpu import _C
 from torch_tpu.runtime import events
+from torch_tpu.runtime.jobs import Job, start_thread
+from torch_tpu.runtime.program import Program
+from torch_tpu.runtime.protocol import Wait
 from torch_tpu.runtime.sites import current_site
-
-Job = tuple[Future[Any], Callable[[], Any]]
-
-_queues: dict[threading.Thread, collections.deque[Job]] = {}
-_in_xla: set[threading.Thread] = set()
-_claiming = threading.Lock()
 
 
 class Abandoned(BaseException):
     """Stops a compile that is still running when the process exits."""
 
 
-def _work(jobs: collections.deque[Job]) -> None:
-    with contextlib.suppress(IndexError, Abandoned):
-        while True:
-            future, build = jobs.popleft()
-            with _claiming:
-                if future.running() or future.done():
-                    continue
-                future.set_running_or_notify_cancel()
-            try:
-                future.set_result(build())
-            except BaseException as error:
-                future.set_exception(error)
-    _queues.pop(threading.current_thread(), None)
+_queues: dict[threading.Thread, collections.deque[Job[Program]]] = {}
+_in_xla: set[threading.Thread] = set()
 
 
-def start(jobs: Sequence[Job]) -> None:
-    """Starts the jobs that are not under way. They get threads of their own, and queue behind no other compile."""
-    queue = collections.deque(job for job in jobs if not job[0].running() and not job[0].done())
+def start(jobs: Collection[Job[Program]]) -> Wait:
+    """Returns a function that waits for the jobs. They get threads of their own, and queue behind no other compile."""
+    queue = collections.deque(job for job in jobs if not job.has_begun)
+
+    def work() -> None:
+        with contextlib.suppress(IndexError, Abandoned):
+            _queues[threading.current_thread()] = queue
+            while True:
+                queue.popleft().run()
+        del _queues[threading.current_thread()]
+
     for _ in range(min(len(queue), len(os.sched_getaffinity(0)))):
-        thread = threading.Thread(target=_work, args=(queue,), name="torch_tpu compiler", daemon=True)
-        try:
-            _queues[thread] = queue
-            thread.start()
-        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-            _work(_queues.pop(thread))
+        start_thread(work, "compiler")
+    return lambda: _wait_for(jobs)
 
 
-def wait_for(futures: Collection[Future[Any]]) -> None:
+def _wait_for(jobs: Collection[Job[Program]]) -> None:
     site, start = current_site(), time.monotonic()
     try:
         with events.during(events.WaitingForCompiler()):
-            # Ctrl-C may land on another thread, and would not end a wait with no time limit.
-            while left := concurrent.futures.wait(futures, timeout=0.1).not_done:
+            while left := [job for job in jobs if not job.is_done]:
                 events.emit(events.CompileProgress(site, len(left), time.monotonic() - start))
+                left[0].wait_briefly()
     finally:
         events.emit(events.CompileProgress(site, 0, time.monotonic() - start))
 

@@ -7,12 +7,13 @@ from torch_tpu.runtime import events
 from torch_tpu.runtime.sites import Site
 
 # By site, cut, kind and detail: how often it happened, and the seconds that it took to compile.
-_entries: Lru[tuple[Site, str, str, str], tuple[int, float]] = Lru(1000)
+_entries: Lru[tuple[Site, str, str, str], list[float]] = Lru(1000)
 
 
 def _record(site: Site, kind: str, detail: str = "", cut: str = "", seconds: float = 0) -> None:
-    count, total = _entries.get(key := (site, cut, kind, detail)) or (0, 0)
-    _entries.put(key, (count + 1, total + seconds))
+    totals = _entries.get(key := (site, cut, kind, detail)) or _entries.put(key, [0, 0])
+    totals[0] += 1
+    totals[1] += seconds
 
 
 def _record_compile(event: events.CompileExplained) -> None:

@@ -1,7 +1,6 @@
 """The small program that tells an optimizer step, on the device, whether checks in other programs have failed."""
 
 import functools
-from concurrent.futures import Future
 
 import torch
 from jax import Array
@@ -10,12 +9,13 @@ from torch_tpu.lowering.ir import Graph, Inputs, Signature, View
 from torch_tpu.lowering.module import Variant
 from torch_tpu.runtime import compile_threads, pjrt
 from torch_tpu.runtime.compiler import Compiler
+from torch_tpu.runtime.jobs import Job
 from torch_tpu.runtime.program import Program
 
 
 class NotCompiledYet(Exception):
-    def __init__(self, future: Future[Program]) -> None:
-        self.wait = functools.partial(compile_threads.wait_for, [future])
+    def __init__(self, job: Job[Program]) -> None:
+        self.wait = compile_threads.start([job])
 
 
 def _combine(inputs: Inputs) -> list[Array]:
@@ -29,17 +29,19 @@ class Combiners:
 
     def __init__(self, compiler: Compiler, device: int) -> None:
         self._compiler, self._device = compiler, device
-        self._programs: dict[int, Future[Program]] = {}
+        self._jobs: dict[int, Job[Program]] = {}
 
     def __call__(self, size: int) -> pjrt.Executable:
-        future = self._programs.setdefault(size, Future())
-        if future.done():
-            if future.exception():
-                del self._programs[size]
-            return future.result().executable
+        if size not in self._jobs:
+            self._jobs[size] = Job(functools.partial(self._build, size))
+        if not (job := self._jobs[size]).is_done:
+            raise NotCompiledYet(job)
+        if job.error:
+            del self._jobs[size]
+        return job.result().executable
+
+    def _build(self, size: int) -> Program:
         status, flag = View.whole(torch.bool, (size,)), View.whole(torch.bool, ())
         signature = Signature("torch_tpu::combine_failures", (status, status, flag), (flag,), _combine)
         graph = Graph.from_tape([signature], [~0, ~1, ~2], bytes(1), bytes(3 * 8), b"")
-        build = functools.partial(self._compiler.program, graph, signature.digest, Variant((), (0,), ()), self._device)
-        compile_threads.start([(future, build)])
-        raise NotCompiledYet(future)
+        return self._compiler.program(graph, signature.digest, Variant((), (0,), ()), self._device)

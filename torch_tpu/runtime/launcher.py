@@ -1,11 +1,11 @@
 """Stage 4, launch: runs one device's schedules, and follows each until it has finished.
 
-All of it runs under that device's launch lock, but for `_InFlight.wait`. Ctrl-C may interrupt it anywhere.
+All of it runs under that device's launch lock, but for `_InFlight.wait` and a dispatch in the background.
+Ctrl-C may interrupt it anywhere.
 """
 
 import collections
 import dataclasses
-import weakref
 
 import numpy as np
 
@@ -16,10 +16,15 @@ from torch_tpu.runtime.calls import Calls
 from torch_tpu.runtime.compiler import Compiler
 from torch_tpu.runtime.failure_flags import Combiners, NotCompiledYet
 from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.jobs import Job, start_thread
 from torch_tpu.runtime.peers import CollectiveTimeout, has_finished, order, watchdog
 from torch_tpu.runtime.program import Interface
 from torch_tpu.runtime.protocol import Wait
 from torch_tpu.runtime.schedule import Schedule
+
+# PJRT queues 32 programs a device, and a call beyond those blocks until the device has caught up.
+# So a longer schedule is dispatched by another thread, while the caller goes on to record the next step.
+_MAX_INLINE_CALLS = 10
 
 
 def _no_wait() -> None:
@@ -34,7 +39,7 @@ def _execution_fault(interface: Interface, error: Exception) -> Fault:
     return Fault.of_exception(f"A tpu program that needs {interface.working_bytes:,} bytes failed", error)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class _InFlight:
     calls: Calls
     launch: _C.Launch
@@ -42,18 +47,19 @@ class _InFlight:
     serial: int
     thread: int
     timeout: float  # Of its collectives.
+    background: Job[None] | None = None  # Its dispatch, if that runs on another thread.
     is_dispatched: bool = False
     refusal: Fault | None = None  # Why the rest of its calls could not be dispatched.
     failed_nodes: dict[int, Fault] | None = None  # Known once it has finished.
 
-    def dispatch(self) -> bool:
+    def dispatch(self) -> None:
         try:
             watchdog.check()
-            self.is_dispatched = self.launch.dispatch()
+            self.launch.dispatch()
         except Exception as error:  # No code of the user's has run: signal handlers are held back.
             step = next(filter(None, self.calls.steps[self.launch.dispatched :]))
-            self.refusal, self.is_dispatched = _execution_fault(step.program.interface, error), True
-        return self.is_dispatched
+            self.refusal = _execution_fault(step.program.interface, error)
+        self.is_dispatched = True
 
     def wait(self) -> None:
         failed: dict[int, Fault] = {}
@@ -84,7 +90,6 @@ class Launcher:
     def __init__(self, client: pjrt.Client, compiler: Compiler, device: int) -> None:
         self._client, self._device = client, device
         self._combiner = Combiners(compiler, device)
-        self._calls: weakref.WeakKeyDictionary[Schedule, Calls] = weakref.WeakKeyDictionary()
         self._uploads: Lru[tuple[str, bytes], pjrt.Buffer] = Lru(64)  # Most loops pass the same numbers at each turn.
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._lost: dict[int, Fault] = {}  # By id, the lost values that a graph in flight may have read.
@@ -99,7 +104,7 @@ class Launcher:
         if schedule.failures:
             return None
         try:
-            calls = self._calls.get(schedule) or self._bind(graph, schedule)
+            calls = schedule.calls or self._bind(graph, schedule)
             flags = [self._earlier_failure(graph, inputs) for inputs in calls.guarded_inputs]
         except NotCompiledYet as missing:
             return missing.wait
@@ -116,17 +121,25 @@ class Launcher:
         with events.during(events.Launching(len(calls.steps), hits, calls.donation_count)):
             self._in_flight.append(in_flight)
             launch.take(graph)
-            if not in_flight.dispatch():
-                return _no_wait
-        return in_flight.refusal and self.retire(0)
+            if len(calls.steps) > _MAX_INLINE_CALLS:
+                in_flight.background = Job(in_flight.dispatch)
+                start_thread(in_flight.background.run, "dispatcher")
+            else:
+                in_flight.dispatch()
+                graph.is_dispatched = in_flight.refusal is None
+        return None
 
     def retire(self, serial: int) -> Wait | None:
         """A fault may have spoilt what any later graph reads, so once one is found, all are retired."""
         if self._in_flight and not (last := self._in_flight[-1]).is_dispatched:
             if not last.launch.is_taken:
                 self._in_flight.pop()
-            elif not last.dispatch():
-                return _no_wait
+            elif last.background and not last.background.is_done:
+                if not last.background.has_begun:  # Ctrl-C may have come before its thread was started.
+                    start_thread(last.background.run, "dispatcher")
+                return last.background.wait_briefly
+            elif not last.is_dispatched:
+                last.dispatch()
         while self._in_flight and (self._in_flight[0].serial < serial or self._lost or self._in_flight[-1].refusal):
             first = self._in_flight[0]
             if first.launch.is_taken and first.failed_nodes is None:
@@ -149,7 +162,7 @@ class Launcher:
     def _bind(self, graph: _C.Graph, schedule: Schedule) -> Calls:
         if schedule.refusal:
             self.note(graph.thread, schedule.refusal)
-        calls = self._calls[schedule] = Calls(schedule, self._client, self._device, self._combiner)
+        calls = schedule.calls = Calls(schedule, self._client, self._device, self._combiner)
         return calls
 
     def _upload(self, dtype: str, data: bytes) -> pjrt.Buffer:

@@ -1,32 +1,33 @@
 """Counts since the process started."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch_tpu.runtime import events
 
-_counts: dict[str, Any] = {}
+_NAMES = (
+    "compiles compile_seconds traces verified cache_hits disk_hits executions donated_buffers host_reads cpu_fallbacks"
+)
+_counts: dict[str, Any] = dict.fromkeys(_NAMES.split(), 0)
 
 
-def _count(name: str, kind: type[events.Event], amount: Callable[[events.Event], float] = lambda _: 1) -> None:
-    def add(event: events.Event) -> None:
-        more = amount(event)  # First, so that no other thread runs between reading the count and writing it.
-        _counts[name] += more
-
-    _counts[name] = 0
-    events.subscribe(kind, add)
+def _add(name: str, amount: float = 1) -> None:
+    _counts[name] += amount
 
 
-_count("compiles", events.Compiled)
-_count("compile_seconds", events.GraphCompiled, lambda event: event.seconds)
-_count("traces", events.Traced)
-_count("verified", events.Verified)
-_count("cache_hits", events.Launching, lambda event: event.cache_hits)
-_count("disk_hits", events.LoadedFromDisk)
-_count("executions", events.Launching, lambda event: event.programs)
-_count("donated_buffers", events.Launching, lambda event: event.donated_buffers)
-_count("host_reads", events.CopyingToHost)
-_count("cpu_fallbacks", events.Fallback, lambda event: not event.is_forbidden)
+def _add_launch(event: events.Launching) -> None:
+    _counts["executions"] += event.programs
+    _counts["cache_hits"] += event.cache_hits
+    _counts["donated_buffers"] += event.donated_buffers
+
+
+events.subscribe(events.Launching, _add_launch)
+events.subscribe(events.Compiled, lambda _: _add("compiles"))
+events.subscribe(events.GraphCompiled, lambda event: _add("compile_seconds", event.seconds))
+events.subscribe(events.Traced, lambda _: _add("traces"))
+events.subscribe(events.Verified, lambda _: _add("verified"))
+events.subscribe(events.LoadedFromDisk, lambda _: _add("disk_hits"))
+events.subscribe(events.CopyingToHost, lambda _: _add("host_reads"))
+events.subscribe(events.Fallback, lambda event: _add("cpu_fallbacks", not event.is_forbidden))
 
 
 def snapshot() -> dict[str, Any]:

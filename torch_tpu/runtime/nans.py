@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from torch_tpu.runtime import compile_threads, events, pjrt
 from torch_tpu.runtime.capture import read_graph
 from torch_tpu.runtime.compiler import Compiler, Refused
 from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.jobs import Job
 from torch_tpu.runtime.launcher import Launcher
 from torch_tpu.runtime.partition.parts import Part
 from torch_tpu.runtime.program import Program
@@ -112,11 +112,10 @@ class NanLauncher(Launcher):
         digest = digest_of(Part(probed, range(len(probed.nodes))).digest, ints, np.delete(probed.ints, ints).tobytes())
 
         def make() -> Program:
-            future, variant = Future[Program](), Variant(ints, (len(graph.results),), ())
-            build = functools.partial(self._compiler.program, probed, digest, variant, self._device)
-            compile_threads.start([(future, build)])
-            compile_threads.wait_for([future])
-            return future.result()
+            variant = Variant(ints, (len(graph.results),), ())
+            job = Job(functools.partial(self._compiler.program, probed, digest, variant, self._device))
+            compile_threads.start([job])()
+            return job.result()
 
         program = self._probes.get_or_make(digest, make)
         numbers = [graph.ints[list(ints)]] * bool(ints) + list(map(graph.floats.astype, program.interface.float_dtypes))

@@ -1,20 +1,21 @@
 """The launches that run one recorded graph."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from torch_tpu.runtime.compile_threads import Job
 from torch_tpu.runtime.faults import Fault
+from torch_tpu.runtime.jobs import Job
 from torch_tpu.runtime.partition.inlining import Inlined
 from torch_tpu.runtime.partition.parts import Part
 from torch_tpu.runtime.program import Program
 from torch_tpu.runtime.variants import Choice, ProgramVariants
+
+if TYPE_CHECKING:
+    from torch_tpu.runtime.calls import Calls
 
 
 class Step(NamedTuple):
@@ -25,7 +26,7 @@ class Step(NamedTuple):
 
     @property
     def program(self) -> Program:
-        return self.choice.program.result()
+        return self.choice.job.result()
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,20 +35,17 @@ class Schedule:
     steps: Sequence[Step]
     live: dict[int, int]  # The results that something outside holds: for each reference here, the recorded index.
     variants: Sequence[ProgramVariants]  # They stay in the memory cache for as long as a schedule holds them.
-    jobs: Sequence[Job]  # For the programs that were not in memory.
+    jobs: Sequence[Job[Program]]  # For the programs that were not in memory.
     change: str  # Why a graph with these shapes needed another program.
     started: float = dataclasses.field(default_factory=time.monotonic)
     is_ready: bool = False
+    calls: "Calls | None" = None  # Made at its first launch.
     failures: dict[int, Fault] = dataclasses.field(default_factory=dict)  # Steps of one node that cannot be compiled.
     refusal: Fault | None = None  # Under TORCH_TPU_VERIFY_TARGET: the parts compile for the chip, but not the whole.
 
-    @functools.cached_property
-    def programs(self) -> set[Future[Program]]:
-        return {step.choice.program for step in self.steps}
-
     @property
     def nbytes(self) -> int:
-        done = (future.result() for future in self.programs if future.done() and not future.exception())
+        done = {program for step in self.steps if (program := step.choice.job.value)}
         described = sum(node.signature.nbytes for node in self.inlined.graph.nodes)
         return described + sum(program.interface.code_bytes for program in done)
 

@@ -33,9 +33,8 @@ _MAX_SCHEDULES, _MAX_BYTES = 4096, 2 << 30
 _NODES_BETWEEN_COUNTS = 1000
 _SMALL_PART = 16
 _LIMITS = (_C.CutReason.NODE_LIMIT, _C.CutReason.MEMORY_LIMIT)
-_SERVING = _C.CutReason.SERVING_STEP
 
-_Key = tuple[bytes, bytes, bytes, int, int]
+_Key = tuple[bytes, int]
 
 
 def _is_short_of_mappings() -> bool:
@@ -73,18 +72,17 @@ class Scheduler:
         self._uncounted_nodes = 0
 
     def schedule(self, graph: _C.Graph) -> Schedule | Wait:
-        reason, whole_below = graph.reason, 0
-        if self._always_whole or graph.has_collectives or reason is _SERVING or _settings.WHOLE_PROGRAMS.get():
+        whole_below = 0
+        if self._always_whole or graph.must_be_whole or _settings.WHOLE_PROGRAMS.get():
             # Even whole programs end at the turns of a loop that has this many.
-            whole_below = 2 if reason in _LIMITS else LONG_LOOP_TURNS
-        key = graph.shapes, graph.live, graph.donatable, graph.device, whole_below
+            whole_below = 2 if graph.reason in _LIMITS else LONG_LOOP_TURNS
+        key = graph.key, whole_below
         schedule = self.schedules.get(key)
         if schedule is None or not schedule.takes(graph.ints):
             schedule = self._make(graph, key)
         while not schedule.is_ready:
-            if waiting := [future for future in schedule.programs if not future.done()]:
-                compile_threads.start(schedule.jobs)
-                return functools.partial(compile_threads.wait_for, waiting)
+            if waiting := [job for job in schedule.jobs if not job.is_done]:
+                return compile_threads.start(waiting)
             if self._finish(graph, key, schedule):
                 break
             schedule = self._make(graph, key)
@@ -125,7 +123,7 @@ class Scheduler:
             yield from self._halves(inlined, half)
 
     def _find(self, graph: _C.Graph, inlined: Inlined, parts: Sequence[Part]) -> Schedule:
-        """Gives each part a program from memory, or else the future of a job that loads or compiles one."""
+        """Gives each part a program from memory, or else a job that loads or compiles one."""
         live = {inlined.results[i]: i for i in _flagged(graph.live)}
         wanted = needs(parts, set(live), _flagged(graph.donatable) if self._donates else ())
         storages = dict(zip(inlined.results, graph.result_storages(), strict=True))
@@ -139,7 +137,8 @@ class Scheduler:
         for digest, indices in sorted(by_digest.items(), key=lambda item: -len(parts[item[1][0]].nodes)):
             first = parts[indices[0]]
             if (variants := self._variants.get((digest, graph.device))) is None:
-                variants = self._variants[digest, graph.device] = ProgramVariants(first.graph)
+                build = functools.partial(self._compiler.program, first.graph, digest, device=graph.device)
+                variants = self._variants[digest, graph.device] = ProgramVariants(first.graph, build)
                 if len(parts) > 1 and len(indices) == 1 and len(first.nodes) <= _SMALL_PART:
                     variants.take_scalars_at_run_time()  # It may be a loop's `total / count`.
             variants.note_ints(inlined.graph.ints[np.array([parts[i].ints for i in indices], np.intp)])
@@ -148,11 +147,8 @@ class Scheduler:
                 lambda own, part=first: storages.get(part.inputs[~own] if own < 0 else part.results[own], 0),  # type: ignore[misc]
             )
             for choice in dict.fromkeys(choices.values()):
-                if not choice.program.done():
-                    build = functools.partial(
-                        self._compiler.program, variants.graph, digest, choice.variant, graph.device
-                    )
-                    jobs.append((choice.program, build))
+                if not choice.job.value:
+                    jobs.append(choice.job)
                     self._make_room(len(first.nodes))
             steps.update((i, Step(parts[i], choices[wanted[i]])) for i in indices)
             held.append(variants)
@@ -174,7 +170,7 @@ class Scheduler:
         self.schedules.pop(key)
         must_halve = False
         for index, (part, choice) in enumerate(schedule.steps):
-            if (error := choice.program.exception()) is None:
+            if (error := choice.job.error) is None:
                 continue
             if not isinstance(error, Refused):
                 raise error
@@ -194,7 +190,7 @@ class Scheduler:
         return True
 
     def _report(self, graph: _C.Graph, schedule: Schedule) -> None:
-        made = [future.result() for future, _ in schedule.jobs]
+        made = [job.result() for job in schedule.jobs]
         if count := sum(program.executable is not None and not program.is_from_disk for program in made):
             seconds, signatures = time.monotonic() - schedule.started, graph.signatures()
             site, change = current_site(), schedule.change

@@ -43,13 +43,12 @@ def current_site() -> Site:
     """Autograd's threads have no frames of the user's: theirs is the line where the main thread waits for them."""
     library: tuple[str, int] | tuple[()] = ()
     frame: FrameType | None = sys._getframe()
-    may_switch = threading.current_thread() is not threading.main_thread()
+    may_switch = True
     while frame is not None:
-        file = frame.f_code.co_filename
-        if is_users(file):
-            return Site(file, frame.f_lineno, *library)
-        if not library and not _is_framework(file):
-            library = file, frame.f_lineno
+        if not _is_framework(file := frame.f_code.co_filename):
+            if is_users(file):
+                return Site(file, frame.f_lineno, *library)
+            library = library or (file, frame.f_lineno)
         if (frame := frame.f_back) is None and may_switch:
             frame, may_switch = sys._current_frames().get(threading.main_thread().ident or 0), False
     return Site(*library or ("<unknown>", 0))

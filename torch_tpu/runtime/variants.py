@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from torch_tpu.lowering.ir import Graph, View
 from torch_tpu.lowering.module import Variant
+from torch_tpu.runtime.jobs import Job
 from torch_tpu.runtime.program import Program
 
 # Python's collector makes liveness vary from step to step, and a model's first and last layers differ from the rest. A
@@ -29,12 +30,11 @@ class Need(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Choice:
     variant: Variant
-    program: Future[Program]
+    job: Job[Program]
 
     def serves(self, need: Need) -> bool:
-        has_failed = self.program.done() and self.program.exception() is not None
         donated = (source for source, _ in self.variant.donations)
-        return not has_failed and need.outputs.issubset(self.variant.outputs) and need.donatable.issuperset(donated)
+        return not self.job.error and need.outputs.issubset(self.variant.outputs) and need.donatable.issuperset(donated)
 
 
 def _type(view: View) -> tuple[object, ...]:
@@ -61,8 +61,9 @@ def variant_for(graph: Graph, need: Need, runtime_ints: Sequence[int], storage_o
 
 
 class ProgramVariants:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, build: Callable[[Variant], Program]) -> None:
         self.graph = graph  # Its ints are the programs' constants.
+        self._build = build
         self.change = ""  # Why a program that was compiled before did not serve.
         self._is_runtime: NDArray[np.bool_] = np.zeros(len(graph.ints), bool)
         self._is_runtime[[i for node in graph.nodes for i in node.random]] = True
@@ -73,7 +74,7 @@ class ProgramVariants:
             self._is_runtime[[i for node in self.graph.nodes for i in node.ints]] = True
 
     def note_ints(self, launches: NDArray[np.int64]) -> None:
-        """There is a row a launch. Integers that differ from before become run-time arguments for good."""
+        """Takes each launch's integers as a row. Those that differ from before become run-time arguments for good."""
         self.change = ""
         if (changed := (launches != self.graph.ints).any(0) & ~self._is_runtime).any():
             self._is_runtime |= changed
@@ -82,7 +83,7 @@ class ProgramVariants:
             self._choices = []
 
     def choose(self, launches: Mapping[Need, int], storage_of: Callable[[int], int]) -> dict[Need, Choice]:
-        """`launches` counts each need. The program of a new choice is a future for the caller to fulfil."""
+        """`launches` counts each need. The job of a new choice is for the caller to start."""
         runtime_ints = np.flatnonzero(self._is_runtime).tolist()
 
         def exact(need: Need) -> Variant:
@@ -100,7 +101,8 @@ class ProgramVariants:
                 self.change = self.change or "other tensors were still in use when the graph was cut"
             # It keeps the small outputs of earlier variants, so that no new one is needed after a while.
             variant = exact(need._replace(outputs=need.outputs.union(*(c.variant.outputs for c in self._choices))))
-            choice = Choice(variant if waste(variant, needs) <= _TOLERATED_BYTES else exact(need), Future())
+            variant = variant if waste(variant, needs) <= _TOLERATED_BYTES else exact(need)
+            choice = Choice(variant, Job(functools.partial(self._build, variant)))
             self._choices = [choice, *self._choices[: _MAX_PROGRAMS - 1]]
             return choice
 

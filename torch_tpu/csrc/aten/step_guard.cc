@@ -36,16 +36,7 @@ const TypePtr& FlagType() {
   return *type;
 }
 
-// By storage, the value of the first pending fill: what state that the step has made held before its first update.
-ska::flat_hash_map<uintptr_t, ValuePtr> InitialValues(c10::DeviceIndex device) {
-  ska::flat_hash_map<uintptr_t, ValuePtr> values;
-  const std::lock_guard lock(GraphLock());
-  for (const Node& node : PendingNodes(device)) {
-    if (std::ranges::any_of(node.operands, [](const ValuePtr& operand) { return operand.defined(); })) continue;
-    for (const ValuePtr& result : node.results) values.emplace(result->storage_id.load(), result);
-  }
-  return values;
-}
+bool IsLost(const ValuePtr& value) { return value && value->state() == Value::State::kLost; }
 
 }  // namespace
 
@@ -58,15 +49,18 @@ StepGuard::StepGuard(const Tensors& before) {
   }
 }
 
-void StepGuard::Watch(const std::vector<at::Tensor>& gradients, Describe describe) {
+bool StepGuard::Watch(const std::vector<at::Tensor>& gradients, Describe describe) {
   std::map<c10::DeviceIndex, std::vector<Contents>> by_device;
   for (const at::Tensor& gradient : gradients) by_device[gradient.device().index()].push_back(ReadContents(gradient));
+  bool any_lost = false;
   for (const auto& [device, operands] : by_device) {
+    any_lost = any_lost || std::ranges::any_of(operands, IsLost, &Contents::value);
     Node node = NewNode(false, operands, FlagType(), describe);
     flags_[device] = node.results[0];
     const std::lock_guard lock(GraphLock());
     Append(device, std::move(node));
   }
+  return any_lost;
 }
 
 const Contents* StepGuard::Before(uint64_t place, const StorageState& state) const {
@@ -78,28 +72,24 @@ const Contents* StepGuard::Before(uint64_t place, const StorageState& state) con
 }
 
 void StepGuard::Finish(const Tensors& after, Describe describe) {
-  std::map<c10::DeviceIndex, ska::flat_hash_map<uintptr_t, ValuePtr>> initial_values;
   ska::flat_hash_set<uintptr_t> seen;
   for (const auto& [place, tensor] : after) {
     StorageState& state = StorageState::Of(tensor.storage());
     const auto flag = flags_.find(state.device);
-    if (flag == flags_.end() || !seen.insert(state.address).second) continue;
+    const Contents* old = Before(place, state);
+    if (flag == flags_.end() || old == nullptr || !seen.insert(state.address).second) continue;
     const Contents now = ReadContents(tensor);
-    Contents old{now.type, {}};
-    if (const Contents* before = Before(place, state)) {
-      old = *before;
-    } else {
-      if (!initial_values.contains(state.device)) initial_values[state.device] = InitialValues(state.device);
-      if (const ValuePtr& value = initial_values[state.device][state.address]) old = {value->type(), value};
-    }
-    if (!now.value || old.value == now.value || old.type->nbytes != now.type->nbytes) continue;
-    Node node = NewNode(true, {{FlagType(), flag->second}, old, now}, now.type, describe);
+    if (!now.value || old->value == now.value || old->type->nbytes != now.type->nbytes) continue;
+    Node node = NewNode(true, {{FlagType(), flag->second}, *old, now}, now.type, describe);
     const std::lock_guard lock(GraphLock());
     state.Assign({now.type, node.results[0]});
     Append(state.device, std::move(node));
   }
   by_storage_.clear();  // Their buffers can now be donated.
-  flags_.clear();
+}
+
+bool StepGuard::WasUndone() const {
+  return std::ranges::any_of(flags_, [](const auto& flag) { return IsLost(flag.second); });
 }
 
 }  // namespace torch_tpu

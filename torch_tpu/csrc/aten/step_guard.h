@@ -23,8 +23,11 @@ class StepGuard {
 
   explicit StepGuard(const Tensors& before);
 
-  void Watch(const std::vector<at::Tensor>& gradients, Describe describe);
+  // Returns whether one of the gradients is already known to be lost.
+  bool Watch(const std::vector<at::Tensor>& gradients, Describe describe);
   void Finish(const Tensors& after, Describe describe);
+  // Known once the step has been launched and waited for.
+  bool WasUndone() const;
 
  private:
   const Contents* Before(uint64_t place, const StorageState& state) const;

@@ -154,7 +154,8 @@ StorageState& StorageState::Of(const c10::Storage& storage) {
 }
 
 void StorageState::Assign(Contents next) {
-  // An update in place pins nothing extra, as the old buffer will be donated to the new value. Any other write does.
+  // Pending nodes may still read the old buffer. That costs nothing extra if the new value is pending too, since it
+  // will take over that buffer. If the new value has a buffer of its own, the old one counts towards the memory limit.
   auto& counted = static_cast<CountedState&>(*this);
   const int64_t left = next.value == contents.value ? 0 : BytesLeftToNodes(counted);
   const bool is_update = next.value && next.value->state() == Value::State::kPending;

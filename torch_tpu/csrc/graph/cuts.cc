@@ -36,7 +36,7 @@ std::vector<CutNodes> Take(c10::DeviceIndex device, CutReason reason, size_t cou
 void RaiseFault(c10::DeviceIndex device, Runtime& runtime) { runtime.RaiseFault(device, CurrentThread().id); }
 
 void FlushFirst(c10::DeviceIndex device, CutReason reason, size_t count, c10::function_ref<void(Runtime&)> then = {}) {
-  Launch(device, {.take = [&](bool) { return Take(device, reason, count); }, .resumes = true, .then = then});
+  Launch(device, {.take = [&](bool) { return Take(device, reason, count); }, .then = then});
 }
 
 // Launches up to the end of the last backward pass.

@@ -45,7 +45,7 @@ void DropLostNodes(Nodes& nodes) {
   const auto is_lost = [](const ValuePtr& value) { return value && value->state() == Value::State::kLost; };
   bool any_lost = false;
   for (Node& node : nodes) {
-    // A node with neither a flag nor a new value gives the old one.
+    // The step is known to be undone. Dropping the guard's flag and new value tells the lowering to give the old one.
     if (node.signature->keeps_old_value && is_lost(node.operands[0])) node.operands[0] = node.operands[2] = {};
     if (const auto* lost = std::ranges::find_if(node.operands, is_lost); lost != node.operands.end()) {
       for (const ValuePtr& result : node.results) result->Settle(Value::State::kLost, (*lost)->handle());

@@ -44,6 +44,7 @@ class Graph {
   Cut cut;
   uint64_t serial = 0;    // How many graphs the runtime has taken for this device before.
   bool is_taken = false;  // The runtime has taken charge of the live results. Until then, the graph is offered again.
+  bool is_dispatched = false;  // And each has its buffer. If not, Runtime::Retire sees to that.
 
  private:
   struct Entry {

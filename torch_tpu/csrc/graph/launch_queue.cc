@@ -1,5 +1,7 @@
 #include "torch_tpu/csrc/graph/launch_queue.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <list>
 
@@ -61,7 +63,6 @@ class Progress {
     const LaunchLock lock(runtime_, queue_);
     if (!caller_) Enqueue();
     while (!launched_) {
-      if (Wait wait = queue_.is_dispatching ? Retire(0) : Wait()) return wait;
       if (const auto entry = Next(); entry == queue_.backlog.end()) {
         launched_ = queue_.taken;
       } else if (Wait wait = Run(entry)) {
@@ -78,8 +79,17 @@ class Progress {
 
   void Enqueue() {
     caller_ = std::make_shared<char>();
+    bool is_backlogged = false;
+    for (auto entry = queue_.backlog.end(); entry != queue_.backlog.begin();) {
+      const bool is_abandoned = (--entry)->caller.expired();
+      if (is_abandoned && Graph(device_, entry->nodes).live.find('\1') == std::string::npos) {
+        entry = queue_.backlog.erase(entry);  // Its tensors have all been deleted since.
+      } else {
+        is_backlogged = is_backlogged || entry->cut.thread == CurrentThread().id;
+      }
+    }
     const std::lock_guard lock(GraphLock());
-    for (CutNodes& nodes : request_.take(!queue_.backlog.empty())) {
+    for (CutNodes& nodes : request_.take(is_backlogged)) {
       if (!nodes.nodes.empty()) queue_.backlog.push_back({std::move(nodes), caller_});
     }
   }
@@ -113,21 +123,13 @@ class Progress {
     }
     graph.cut = entry->cut;
     graph.serial = queue_.taken;
-    const auto finish = [&](bool is_launched) {
+    const auto finish = c10::make_scope_exit([&] {
       if (!graph.is_taken) return;
       queue_.backlog.erase(entry);
-      queue_.is_dispatching = !is_launched;
+      queue_.is_dispatching = !graph.is_dispatched;
       ++queue_.taken;
-    };
-    Wait wait;
-    try {
-      wait = runtime_.Run(graph);
-    } catch (...) {
-      finish(false);
-      throw;
-    }
-    finish(!wait);
-    return wait;
+    });
+    return runtime_.Run(graph);
   }
 
   Runtime& runtime_;

@@ -13,7 +13,7 @@ struct CutNodes {
 };
 
 struct LaunchRequest {
-  // Called once, under the graph lock. It is told whether earlier graphs are still waiting for their programs.
+  // Called once, under the graph lock. It is told whether an earlier graph of this thread is still waiting.
   c10::function_ref<std::vector<CutNodes>(bool is_backlogged)> take;
   const Value* needed = nullptr;           // It must be computed, whichever graph it is in.
   bool resumes = false;                    // Also launch the graphs that an exception, such as Ctrl-C, left behind.

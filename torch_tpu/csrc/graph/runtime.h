@@ -34,7 +34,7 @@ class Runtime {
   virtual size_t ChooseEnd(const Graph& graph) = 0;
 
   // The rest are called under the device's launch lock.
-  // Takes the graph and launches it. With a Wait, it has either not taken it yet, or left launches for Retire.
+  // Takes the graph and launches it. With a Wait, it has not taken it yet.
   virtual Wait Run(Graph& graph) = 0;
   // Finishes launching, and sees to their end the graphs whose serial is below `serial`.
   virtual Wait Retire(c10::DeviceIndex device, uint64_t serial) = 0;

@@ -35,6 +35,7 @@ class Value : public c10::intrusive_ptr_target {
  public:
   enum class State : uint8_t {
     kPending,  // A recorded node will compute it.
+    kQueued,   // Its graph has been taken, and its program is about to be dispatched.
     kReady,    // The handle is its device buffer.
     kLost,     // The handle is the error that reading it raises.
   };

@@ -1,15 +1,10 @@
 // Runs a graph's programs one after another, with no Python in between, so that Ctrl-C cannot come between a program
 // taking its donated inputs and its outputs being put away.
-#include <chrono>
-
 #include "torch_tpu/csrc/graph/graph.h"
 #include "torch_tpu/csrc/python/bridge.h"
 
 namespace torch_tpu {
 namespace {
-
-// Dispatching blocks when the device's queue is full. After this long it pauses, so that signals are handled.
-constexpr auto kMaxUninterrupted = std::chrono::milliseconds(50);
 
 // One call of a program. Its numbers are indices into the launch's table of buffers.
 struct ProgramCall {
@@ -43,20 +38,16 @@ class Launch {
     for (const ProgramCall& call : sequence_->calls) {
       for (const auto& [result, index] : call.results) {
         outputs_.emplace_back(ValuePtr::reclaim_copy(graph.results.at(result)));
+        graph.results[result]->Settle(Value::State::kQueued, {});
       }
     }
     is_taken = graph.is_taken = true;
   }
 
-  // Returns false if calls are left. After an exception, it would go on with the call that raised.
-  bool Dispatch() {
-    const auto start = std::chrono::steady_clock::now();
-    for (; dispatched < sequence_->calls.size(); ++dispatched) {
-      if (dispatched > 0 && std::chrono::steady_clock::now() - start > kMaxUninterrupted) return false;
-      Call(sequence_->calls[dispatched]);
-    }
+  // After an exception, it would go on with the call that raised.
+  void Dispatch() {
+    for (; dispatched < sequence_->calls.size(); ++dispatched) Call(sequence_->calls[dispatched]);
     table_.clear();
-    return true;
   }
 
   void Lose(size_t output, py::object fault) {

@@ -73,7 +73,19 @@ void FailNodes(const Graph& graph, const std::vector<size_t>& nodes, py::object 
 // Takes the graph without running it. These objects stand for its results' buffers.
 void Settle(Graph& graph, const std::map<size_t, py::object>& results) {
   for (const auto& [index, buffer] : results) graph.results.at(index)->Settle(Value::State::kReady, ToHandle(buffer));
-  graph.is_taken = true;
+  graph.is_taken = graph.is_dispatched = true;
+}
+
+// A collective overlaps only the computation in its own program, and a serving step is compiled ahead of time.
+bool MustBeWhole(const Graph& graph) {
+  const CutReason reason = graph.cut.reason;
+  return graph.cut.in_spmd_block || reason == CutReason::kCollective || reason == CutReason::kServingStep;
+}
+
+// All that a schedule depends on, but for the graph's integers.
+py::bytes Key(const Graph& graph) {
+  const std::string shapes(reinterpret_cast<const char*>(&graph.shapes), sizeof(Hash));
+  return shapes + static_cast<char>(graph.device) + graph.live + graph.donatable;
 }
 
 template <typename T>
@@ -134,12 +146,12 @@ void BindRuntime(py::module_& module) {
 
   py::class_<Graph>(module, "Graph")
       .def_readonly("device", &Graph::device)
+      .def_readwrite("is_dispatched", &Graph::is_dispatched)
       .def_readonly("serial", &Graph::serial)
       .def_property_readonly("reason", [](const Graph& graph) { return graph.cut.reason; })
       .def_property_readonly("thread", [](const Graph& graph) { return graph.cut.thread; })
-      .def_property_readonly(
-          "has_collectives",
-          [](const Graph& graph) { return graph.cut.in_spmd_block || graph.cut.reason == CutReason::kCollective; })
+      .def_property_readonly("must_be_whole", MustBeWhole)
+      .def_property_readonly("key", Key)
       .def_property_readonly("structure", [](const Graph& graph) { return ToPython(graph.structure); })
       .def_property_readonly("shapes", [](const Graph& graph) { return ToPython(graph.shapes); })
       .def_property_readonly("ints", [](const Graph& graph) { return Bytes(graph.ints); })

@@ -64,6 +64,10 @@ def rsub(a: Array, b: Array, alpha: Scalar = 1) -> Array:
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, promote=Promotion.OPMATH)
+def divide(a: Array, b: Scalar) -> Array:
+    return a / b
+
+
 @rule(aten.addcmul, promote=Promotion.OPMATH)
 def addcmul(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
     return x + value * a * b

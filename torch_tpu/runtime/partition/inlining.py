@@ -14,7 +14,8 @@ from torch_tpu.lowering.ir import Graph, Node, Signature, View, digest_of
 
 _MIN_OPS = 24
 
-# An int of the inlined graph is one of the recorded graph's, by its index, plus a constant. No index is a zero.
+# An int of the inlined graph, as (index, addend): the recorded graph's int at that index, plus the addend.
+# With _NO_INDEX it is the addend alone.
 _Int = tuple[int, int]
 _NO_INDEX = -1
 

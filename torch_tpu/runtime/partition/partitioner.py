@@ -1,4 +1,4 @@
-"""Chooses a graph's parts. The choice depends on the graph alone, so every rank and every run makes the same one."""
+"""Chooses a graph's parts. Only the graphs seen so far decide it: never the clock, nor what a cache holds."""
 
 import collections
 import functools
@@ -17,7 +17,9 @@ from torch_tpu.runtime.partition.parts import Part
 
 _MIN_NODES = 32  # A smaller graph is not divided at its loops, nor a smaller repeat at all.
 LONG_LOOP_TURNS = 128  # More than any model has layers.
-_WORTH_DIVIDING = 2048  # In saved cost, for a graph that has no loop of many turns.
+# The cost that sharing must save in a graph with no loop of many turns: to divide it at its loops, and at its
+# components. Half of the second will do if that is most of the graph.
+_WORTH_DIVIDING_LOOPS, _WORTH_DIVIDING = 2048, 256
 _UNROLLED_COST = 128  # A launch of this much work hides its own overhead.
 _MIN_POINTWISE_LOOP = 256  # XLA fuses a shorter one into one kernel, which compiles quickly.
 _MIN_STEADY_RUN = 12  # A shorter run of unchanged nodes is not worth a launch of its own.
@@ -55,18 +57,18 @@ class Partitioner:
         self._symbols = np.frombuffer(b"".join(signature.digest[:8] for signature in signatures), np.uint64)
         self._costs = np.array(list(map(functools.cache(_cost), signatures)))
         self._divisions: dict[bytes, list[list[int]]] = {}  # By a piece's digest, its parts as positions within it.
-        self._has_loop = self._has_many_turns = self._has_many_components = False
+        self._has_many_turns = False
 
     def at_repeats(self, changing: Nodes) -> list[Part]:
         """Gives each repeated block a part of its own, and sets apart the nodes whose shapes keep changing."""
         segments = self._around(changing)
         parts = self._parts([nodes for segment in segments for nodes in self._divide(segment)])
-        total = int(self._costs.sum())
-        saved = total - sum(self._costs[list(part.nodes)].sum() for part in {p.digest: p for p in parts}.values())
-        # A shallow model's step stays one program, which runs a little faster. An update by itself loses nothing.
-        is_update = self._has_many_components and not self._has_loop and saved >= max(_UNROLLED_COST, 0.7 * total)
-        is_deep = self._has_many_turns and len(self._all) >= _MIN_NODES
-        return parts if is_deep or is_update or saved >= _WORTH_DIVIDING else self._parts(segments)
+        if (self._has_many_turns and len(self._all) >= _MIN_NODES) or self._saved(parts) >= _WORTH_DIVIDING_LOOPS:
+            return parts
+        # A shallow model runs faster whole. Its optimizer's updates do not fuse with each other, and so lose little.
+        parts = self._parts([piece.nodes for segment in segments for piece in self._at_components(segment)])
+        is_worth_it = self._saved(parts) >= min(_WORTH_DIVIDING, max(_WORTH_DIVIDING / 2, 0.7 * self._costs.sum()))
+        return parts if is_worth_it else self._parts(segments)
 
     def at_loops_of(self, turns: int) -> list[Part]:
         """For whole programs: divides only a loop of at least so many turns, which would never finish compiling."""
@@ -88,6 +90,10 @@ class Partitioner:
     def _parts(self, pieces: Sequence[Nodes]) -> list[Part]:
         return [Part(self._graph, nodes) for nodes in pieces]
 
+    def _saved(self, parts: Sequence[Part]) -> int:
+        distinct = {part.digest: part.nodes for part in parts}
+        return int(self._costs.sum() - sum(self._costs[list(nodes)].sum() for nodes in distinct.values()))
+
     def _around(self, changing: Nodes) -> list[Nodes]:
         """Cuts out the steady runs that are worth a launch: those that layers share, and those on large tensors."""
         bounds = [-1, *changing, len(self._all)]
@@ -102,7 +108,11 @@ class Partitioner:
         return list(itertools.starmap(range, itertools.pairwise(sorted(edges))))
 
     def _divide(self, nodes: Nodes) -> list[Nodes]:
-        """Turns that do not depend on each other come last: they may be one `_foreach` op, a slice of each update."""
+        """Searches for loops whose turns feed each other, then for components, then for any loop.
+
+        The order matters for an optimizer: each of its `_foreach` ops looks like a loop over the parameters, and
+        dividing there would write out every intermediate result of every update.
+        """
         pieces = [_Piece(nodes, False)]
         for search in (
             lambda nodes: self._at_loops(nodes, lambda loop: loop.is_chained),
@@ -153,7 +163,6 @@ class Partitioner:
             if len({Part(self._graph, piece.nodes).digest for piece in pieces}) > max(len(pieces) // 2, 3):
                 return []  # Only the signatures repeat, and not the wiring.
             self._has_many_turns = True
-        self._has_loop = True
         return pieces
 
     def _at_components(self, nodes: Nodes) -> list[_Piece]:
@@ -165,7 +174,6 @@ class Partitioner:
                 if max(repeats.values()) < MANY_TURNS - 2:
                     yield _Piece(section, False)
                     continue
-                self._has_many_components = True
                 single = []
                 for component, content in zip(found, contents, strict=True):
                     if repeats[content] > 1:
