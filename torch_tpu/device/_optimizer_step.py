@@ -32,7 +32,6 @@ class _Step:
         int  # Of PyTorch's wrapper around `step`, which calls the hooks. The frame would keep the optimizer alive.
     )
     state_sizes: list[int]  # How many entries the optimizer's state had for each parameter.
-    has_lost_gradients: bool = False
 
 
 class _OpenSteps(threading.local):
@@ -80,7 +79,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
     def watch_gradients() -> None:
         gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
-        step.has_lost_gradients = step.guard.watch(gradients, describe)
+        step.guard.watch(gradients, describe)
 
     if not callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
         watch_gradients()
@@ -99,23 +98,19 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if not _can_launch() or _is_running(optimizer, sys._getframe(1).f_back):
         return
-    step, is_stale = _open.steps.pop(optimizer, None), False
-    if step:
+    if step := _open.steps.pop(optimizer, None):
         step.guard.finish(vars(optimizer), describe)
-        is_stale = step.has_lost_gradients
-        if _state_sizes(optimizer) == step.state_sizes:
-            step = None  # Or its flag would be an output of the program.
     try:
         for device in usable_devices():
             _C.after_optimizer_step(device)
-        for device in usable_devices() if step else ():
+        if step and step.guard.was_undone():  # The fault is known, and yet that call did not raise it.
+            site = current_site()
+            warnings.warn_explicit(_STALE_GRADIENTS, RuntimeWarning, site.file, site.line)
+        for device in usable_devices() if step and _state_sizes(optimizer) != step.state_sizes else ():
             _C.wait_for_device(device)  # Only a step that makes state waits, and it has waited for the compiler anyway.
     finally:
         if step and step.guard.was_undone():
             _forget_new_state(optimizer, step)
-    if is_stale:
-        site = current_site()
-        warnings.warn_explicit(_STALE_GRADIENTS, RuntimeWarning, site.file, site.line)
 
 
 def _undo_running_steps(_: events.RaisingFault) -> None:

@@ -36,8 +36,6 @@ const TypePtr& FlagType() {
   return *type;
 }
 
-bool IsLost(const ValuePtr& value) { return value && value->state() == Value::State::kLost; }
-
 }  // namespace
 
 StepGuard::StepGuard(const Tensors& before) {
@@ -49,18 +47,15 @@ StepGuard::StepGuard(const Tensors& before) {
   }
 }
 
-bool StepGuard::Watch(const std::vector<at::Tensor>& gradients, Describe describe) {
+void StepGuard::Watch(const std::vector<at::Tensor>& gradients, Describe describe) {
   std::map<c10::DeviceIndex, std::vector<Contents>> by_device;
   for (const at::Tensor& gradient : gradients) by_device[gradient.device().index()].push_back(ReadContents(gradient));
-  bool any_lost = false;
   for (const auto& [device, operands] : by_device) {
-    any_lost = any_lost || std::ranges::any_of(operands, IsLost, &Contents::value);
     Node node = NewNode(false, operands, FlagType(), describe);
     flags_[device] = node.results[0];
     const std::lock_guard lock(GraphLock());
     Append(device, std::move(node));
   }
-  return any_lost;
 }
 
 const Contents* StepGuard::Before(uint64_t place, const StorageState& state) const {
@@ -89,7 +84,7 @@ void StepGuard::Finish(const Tensors& after, Describe describe) {
 }
 
 bool StepGuard::WasUndone() const {
-  return std::ranges::any_of(flags_, [](const auto& flag) { return IsLost(flag.second); });
+  return std::ranges::any_of(flags_, [](const auto& flag) { return flag.second->state() == Value::State::kLost; });
 }
 
 }  // namespace torch_tpu

@@ -23,10 +23,9 @@ class StepGuard {
 
   explicit StepGuard(const Tensors& before);
 
-  // Returns whether one of the gradients is already known to be lost.
-  bool Watch(const std::vector<at::Tensor>& gradients, Describe describe);
+  void Watch(const std::vector<at::Tensor>& gradients, Describe describe);
   void Finish(const Tensors& after, Describe describe);
-  // Known once the step has been launched and waited for.
+  // As far as the host knows. It knows for certain once it has waited for the step.
   bool WasUndone() const;
 
  private:

@@ -68,7 +68,7 @@ void BindStepGuard(py::module_& module) {
            [](StepGuard& guard, const py::handle& gradients, const py::function& describe) {
              std::vector<at::Tensor> tensors;
              for (auto& [place, tensor] : Collect(gradients)) tensors.push_back(std::move(tensor));
-             return guard.Watch(tensors, Describer(describe));
+             guard.Watch(tensors, Describer(describe));
            })
       .def("finish", [](StepGuard& guard, const py::handle& tensors, const py::function& describe) {
         guard.Finish(Collect(tensors), Describer(describe));
