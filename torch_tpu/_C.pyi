@@ -33,6 +33,11 @@ class EagerMode(enum.Enum):
     DEFER_NEVER = 1
     DEFER_NEVER_AND_LAUNCH_BLOCKING = 2
 
+class Precision(enum.Enum):
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
 class ProgramCall:
     def __init__(
         self,
@@ -130,7 +135,7 @@ class Slot:
 class Call:
     slots: list[Slot]
     device: int
-    precision: int
+    precision: Precision
     name: str
     overload: str
     structured: bool
@@ -195,5 +200,5 @@ def after_optimizer_step(device: int) -> None: ...
 def cut_before_forward(tensor: torch.Tensor) -> None: ...
 def eager_mode() -> EagerMode: ...
 def set_eager_mode(mode: EagerMode) -> None: ...
-def precision() -> int: ...
-def set_precision(precision: int) -> None: ...
+def precision() -> Precision | None: ...
+def set_precision(precision: Precision | None) -> None: ...

@@ -7,14 +7,7 @@ from collections.abc import Iterator
 from torch_tpu import _C
 
 EagerMode = _C.EagerMode
-
-
-class Precision(enum.Enum):
-    """How many bfloat16 passes a TPU makes for a float32 matmul or convolution: one, three or six."""
-
-    DEFAULT = 0
-    HIGH = 1
-    HIGHEST = 2
+Precision = _C.Precision
 
 
 def _require(value: object, kind: type[enum.Enum]) -> None:
@@ -49,7 +42,7 @@ def precision(passes: Precision) -> Iterator[None]:
     """Overrides `torch.set_float32_matmul_precision` for the ops that are called inside a block."""
     _require(passes, Precision)
     previous = _C.precision()
-    _C.set_precision(passes.value)
+    _C.set_precision(passes)
     try:
         yield
     finally:

@@ -18,7 +18,6 @@ from torch_tpu.lowering.registry import Promotion, Rule
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "generator"}
 # The CPU's kernels of these ops take a 0-d `other` as a number. So a float32 scale of 65536 suits a float16.
 _SCALE_BY_A_NUMBER = {"aten::mul", "aten::div", "aten::floor_divide"}
-_PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
 
 
 class Slot(NamedTuple):
@@ -48,7 +47,7 @@ class RuleCall:
     operands: Sequence[View]
     returns: Sequence[Any]  # For each of the op's returns: a View, a list of them, or None for anything else.
     common_dtype: torch.dtype | None
-    precision: int
+    precision: _C.Precision
 
     def __call__(self, inputs: Inputs) -> list[Any]:
         positional, keywords = [], {}
@@ -66,7 +65,7 @@ class RuleCall:
         if self.rule.takes("rng"):
             keywords["rng"] = random_key(*inputs.random) if inputs.random else None
         if self.rule.takes("precision"):
-            keywords["precision"] = _PRECISIONS[self.precision]
+            keywords["precision"] = lax.Precision[self.precision.name]
 
         returned = self.rule.function(*positional, **keywords)
         values = [returned] if len(self.returns) + len(self.rule.mutates) == 1 else list(returned or ())

@@ -1,4 +1,4 @@
-"""The part that every runtime shares: what csrc/aten/frontend.h asks about ops."""
+"""What csrc/aten/frontend.h asks about ops. The answers are the same for every runtime, so each inherits them."""
 
 import torch_tpu.lowering.ops  # noqa: F401  It registers the rules.
 from torch_tpu import _C

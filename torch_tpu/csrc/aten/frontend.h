@@ -9,6 +9,9 @@ namespace torch_tpu {
 
 using Stack = torch::jit::Stack;
 
+// How many bfloat16 passes a float32 matmul or convolution takes: one, three or six.
+enum class Precision : uint8_t { kDefault, kHigh, kHighest };
+
 // How the recording kernel serves an op, whatever its arguments.
 struct OpRoute {
   enum class Kind : uint8_t {
@@ -57,7 +60,7 @@ struct Call {
   c10::DeviceIndex device;
   std::vector<Slot> slots;
   std::vector<View> operands;
-  int precision;
+  Precision precision;
 };
 
 // What to do with each call of one signature.

@@ -17,18 +17,18 @@ namespace torch_tpu {
 namespace {
 
 auto* const call_specs = new BoundedCache<Hash, CallSpec, Hash::Bucket>;
-std::atomic<int> precision_override = -1;
+std::atomic<std::optional<Precision>> precision_override;
 
-int Precision() {
-  if (const int precision = precision_override; precision >= 0) return precision;
+Precision CurrentPrecision() {
+  if (const auto precision = precision_override.load()) return *precision;
   // set_float32_matmul_precision sets this too, and unlike its getter this one never raises.
   switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
     case at::Float32Precision::BF16:
-      return 0;
+      return Precision::kDefault;
     case at::Float32Precision::TF32:
-      return 1;
+      return Precision::kHigh;
     default:
-      return 2;
+      return Precision::kHighest;
   }
 }
 
@@ -58,8 +58,8 @@ void PushReturns(const CallSpec& spec, c10::ArrayRef<at::Tensor> results, size_t
 
 }  // namespace
 
-void SetPrecisionOverride(int precision) { precision_override = precision; }
-int GetPrecisionOverride() { return precision_override; }
+void SetPrecisionOverride(std::optional<Precision> precision) { precision_override = precision; }
+std::optional<Precision> GetPrecisionOverride() { return precision_override; }
 
 std::shared_ptr<const CallSpec> FindCallSpec(const Hash& key, c10::function_ref<CallSpec()> make) {
   return call_specs->Get(key, [&] {
@@ -92,9 +92,10 @@ std::shared_ptr<const CallSpec> Record(const c10::OperatorHandle& op, const OpRo
   Arguments arguments(route, torch::jit::last(stack, count));
   for (const at::Tensor* tensor : arguments.tensors) CutBeforeForward(*tensor);
 
-  const int precision = route.reads_precision ? Precision() : 0;
+  const Precision precision = route.reads_precision ? CurrentPrecision() : Precision::kDefault;
   arguments.key.Add(std::hash<c10::OperatorHandle>()(op));
-  arguments.key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | precision);
+  arguments.key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 |
+                    static_cast<uint64_t>(precision));
   auto spec = FindCallSpec(arguments.key, [&] {
     Call call{op, torch::jit::last(stack, count), device, {}, {}, precision};
     const Arguments filling_in(route, call.arguments, &call);

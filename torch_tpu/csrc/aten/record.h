@@ -4,9 +4,9 @@
 
 namespace torch_tpu {
 
-// How many bfloat16 passes a float32 matmul takes: as jax.lax.Precision, or -1 to follow PyTorch's setting.
-void SetPrecisionOverride(int precision);
-int GetPrecisionOverride();
+// With no override, PyTorch's own setting decides.
+void SetPrecisionOverride(std::optional<Precision> precision);
+std::optional<Precision> GetPrecisionOverride();
 
 // The spec of the signature with this key, from `make` if it is new.
 std::shared_ptr<const CallSpec> FindCallSpec(const Hash& key, c10::function_ref<CallSpec()> make);

@@ -103,6 +103,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("resolve_device", [](c10::Device device) { return ResolveDevice(device); });
   module.def("default_generator", DefaultGenerator);
 
+  py::native_enum<Precision>(module, "Precision", "enum.Enum",
+                             "The bfloat16 passes of a float32 matmul or convolution.")
+      .value("DEFAULT", Precision::kDefault, "One.")
+      .value("HIGH", Precision::kHigh, "Three.")
+      .value("HIGHEST", Precision::kHighest, "Six.")
+      .finalize();
   module.def("precision", GetPrecisionOverride);
   module.def("set_precision", SetPrecisionOverride);
 }
