@@ -17,7 +17,7 @@ from tests.support.parity import assert_close
 
 PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", "100")) // int(os.environ.get("TEST_TOTAL_SHARDS", "1"))
 SEED = int(os.environ.get("TEST_SHARD_INDEX", "0"))
-LOOPS_PER_BODY = 25
+LOOPS_PER_BODY = min(max(PROGRAMS // 100, 25), 100)
 SIDE = 4
 
 # Each takes two square matrices and a small number, and gives the new first one. Integers make every result exact.

@@ -39,6 +39,14 @@ def test_the_memory_cache_is_bounded_in_bytes_too(monkeypatch):
     assert 1 < len(schedules) < 10 and sum(schedule.nbytes for _, schedule in schedules.items()) <= 1 << 20
 
 
+def test_independent_batches_in_one_program_do_not_hold_their_logits_together():
+    weight, batches = torch.ones(8, 2048).to("tpu"), [torch.ones(4096 + i, 8).to("tpu") for i in range(20)]
+    predictions = [(batch @ weight).argmax(1) for batch in batches]
+    assert not torch.cat(predictions).cpu().any()
+    (step,) = runtime.current().scheduler.schedules.items()[-1][1].steps
+    assert step.program.interface.working_bytes < 3 * 4096 * 2048 * 4
+
+
 def block(x, up, down):
     return x + ((x @ up).tanh() @ down).tanh()
 

@@ -15,6 +15,7 @@ import torch
 from torch_tpu import _settings
 from torch_tpu._compat.jax import jaxlib_version
 from torch_tpu._version import __version__
+from torch_tpu.lowering.captured_graph import CapturedGraph
 from torch_tpu.lowering.ir import Graph
 from torch_tpu.lowering.module import Variant, lower
 from torch_tpu.lowering.workarounds import compiler_options
@@ -23,6 +24,10 @@ from torch_tpu.runtime.disk_cache import DiskCache
 from torch_tpu.runtime.program import Interface, Program
 
 _TPU_OPTIONS = ("xla_tpu_", "xla_jf_", "xla_sc_")
+# XLA:CPU starts independent ops together, and so may hold all of a program's results at once. That is faster, while
+# they are small.
+_MAX_CONCURRENT_BYTES = 512 << 20
+_LEAST_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Refused(Exception):
@@ -52,6 +57,12 @@ def _source_digest() -> str:
     for path in sorted(package.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def _result_bytes(graph: Graph) -> int:
+    computes = (node.signature.compute for node in graph.nodes)
+    inner = sum(_result_bytes(compute.graph) for compute in computes if isinstance(compute, CapturedGraph))
+    return inner + sum(view.storage_nbytes for view in graph.results)
 
 
 def options_of(graph: Graph) -> dict[str, Any]:
@@ -91,6 +102,8 @@ class Compiler:
         on_tpu = self._client.target.platform == "tpu"
         options = {name: value for name, value in wanted.items() if on_tpu or not name.startswith(_TPU_OPTIONS)}
         options |= compiler_options(self._client.target)
+        if self._client.target.platform == "cpu" and _result_bytes(graph) > _MAX_CONCURRENT_BYTES:
+            options = _LEAST_MEMORY | options
         dump = _settings.DUMP_DIR.get()
         if dump is None and (stored := self._load(key, device, options)):
             events.emit(events.LoadedFromDisk())

@@ -1,6 +1,7 @@
 """Work that runs once, on a daemon thread, and that any thread or signal handler can wait for."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
@@ -11,7 +12,7 @@ class Job(Generic[T]):
     """Not a `concurrent.futures.Future`: a signal handler could run while that holds its lock, and then wait for it."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self.is_done = False
+        self.is_done, self.ended_at = False, 0.0
         self.value: T | None = None
         self.error: BaseException | None = None
         self._work: Callable[[], T] | None = work
@@ -34,7 +35,7 @@ class Job(Generic[T]):
                 self.value = self._work()
             except BaseException as error:
                 self.error = error
-            self.is_done, self._work = True, None
+            self.ended_at, self._work, self.is_done = time.monotonic(), None, True
             self._unfinished.release()
 
     def wait_briefly(self) -> None:

@@ -5,7 +5,6 @@ A graph that has been here before finds its finished schedule in the memory cach
 
 import collections
 import functools
-import time
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -192,8 +191,8 @@ class Scheduler:
     def _report(self, graph: _C.Graph, schedule: Schedule) -> None:
         made = [job.result() for job in schedule.jobs]
         if count := sum(program.executable is not None and not program.is_from_disk for program in made):
-            seconds, signatures = time.monotonic() - schedule.started, graph.signatures()
-            site, change = current_site(), schedule.change
+            seconds = max(job.ended_at for job in schedule.jobs) - schedule.started
+            site, signatures, change = current_site(), graph.signatures(), schedule.change
             events.emit(events.GraphCompiled(site, graph.reason, graph.structure, signatures, count, seconds, change))
         for digest in {step.part.halved_from for step in schedule.steps} if made else ():
             if digest and (refusal := self._refusals.get(digest)):
