@@ -66,7 +66,8 @@ def test_packed_sequences_and_other_lengths_with_the_same_sum_compile_nothing(ki
 
         def program(run, x, state, lengths=lengths):
             output, state = run(rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False), state)
-            return rnn.pad_packed_sequence(output, padding_value=-1, total_length=7), output.data, state
+            padded, found = rnn.pad_packed_sequence(output, padding_value=-1, total_length=7)
+            return padded, found.tolist(), output.data, state
 
         x = torch.randn(4, 6, 3).masked_fill(
             torch.arange(6)[:, None] >= torch.tensor(lengths)[:, None, None], torch.nan

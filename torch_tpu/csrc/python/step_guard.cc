@@ -27,7 +27,9 @@ void Collect(const py::handle& object, uint64_t place, StepGuard::Tensors& found
         found.emplace_back(place, tensor);
       }
     } else if (py::hasattr(object, "__tensor_flatten__")) {
-      for (const py::handle name : object.attr("__tensor_flatten__")()[py::int_(0)]) {
+      const py::tuple flattened = object.attr("__tensor_flatten__")();
+      const py::list names = flattened[0];
+      for (const py::handle name : names) {
         Collect(py::getattr(object, name), Within(place, py::hash(name)), found, depth + 1);
       }
     }
