@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import torch_tpu  # noqa: F401
 from tests.support.process import run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")

@@ -21,9 +21,7 @@ from examples.distributed.checkpoints import Checkpoints
 from examples.distributed.model import Config, Transformer
 from examples.distributed.parallel import PARALLELISMS, make_mesh, parallelize, step
 from tests.distributed.ranks import Ranks, join
-from tests.support.counting import counting
-from torch_tpu import runtime
-from torch_tpu.runtime import events
+from tests.support.counting import compiled_sizes, counting
 
 CONFIG = Config(vocabulary_size=32, context=8, width=16, layers=1, heads=4)
 STEPS = 10
@@ -86,18 +84,14 @@ def test_training_gives_the_losses_of_one_cpu_process(ranks, parallelism, mode):
 
 
 def programs_at_depth(parallelism, layers):
-    """How many programs the first steps compile, and how many ops those have."""
-    torch.tpu.synchronize()
     torch.manual_seed(0)
-    mesh, sizes = make_mesh(parallelism), []
+    mesh = make_mesh(parallelism)
     model = parallelize(Transformer(dataclasses.replace(CONFIG, layers=layers)).to("tpu"), parallelism, mesh)
     optimizer = new_optimizer(model)
-    torch.tpu.synchronize()
-    runtime.current().forget_programs()
-    with events.subscribed(events.Compiling, lambda event: sizes.append(len(event.graph.nodes))):
+    with compiled_sizes() as sizes:
         for index in range(3):
             step(model, optimizer, batch_of(index), mesh).item()
-    return len(sizes), sum(sizes)
+    return tuple(sizes)
 
 
 @pytest.mark.manual

@@ -17,6 +17,7 @@ UNREAD = {
         (col2im|repeat_interleave).*\(output_size\)  masked_scatter_backward.*\(sizes\)  (fill|zero)\..*\(self\)
         _embedding_bag(_forward_only)?\..*\(include_last_offset\)  convolution_backward.*\(bias_sizes\)
         native_group_norm.*\(HxW\)  _weight_norm_interface_backward.*\(dim\)  batch_norm_gather_stats.*\(input\)
+        native_layer_norm_backward.*\(bias\)
     """,
     "It says which results are wanted, and XLA drops the others": r"""
         .*\((output_mask|grad_input_mask|return_debug_mask|compute_log_sumexp|has_bias|compute_v|unpack_data)\)

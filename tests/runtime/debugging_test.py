@@ -13,6 +13,7 @@ from torch_tpu.runtime.pjrt_runtime import PjrtRuntime
 @pytest.fixture
 def debug_nans(monkeypatch):
     """The runtime that the setting gives, over the client that is open already."""
+    torch.tpu.init()
     torch.tpu.synchronize()
     monkeypatch.setenv("TORCH_TPU_DEBUG_NANS", "1")
     with runtime.replaced_by(PjrtRuntime(runtime.current().client)):

@@ -1,7 +1,6 @@
 """A block that repeats is compiled once, however often it repeats."""
 
 import collections
-import contextlib
 import copy
 import os
 import threading
@@ -12,24 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.counting import counting
+from tests.support.counting import compiled_sizes, counting
 from tests.support.parity import assert_close, assert_matches_cpu
-from torch_tpu import runtime
 from torch_tpu.runtime import events
-
-
-@contextlib.contextmanager
-def compiled_sizes():
-    """Yields the number of ops in each program that the block compiles, starting from an empty memory cache."""
-    torch.tpu.synchronize()
-    runtime.current().forget_programs()
-    sizes = []
-    with events.subscribed(
-        events.Compiling, lambda event: sizes.append(sum(n.signature.ops for n in event.graph.nodes))
-    ):
-        yield sizes
-        torch.tpu.synchronize()
-    sizes.sort()
 
 
 class Block(nn.Module):

@@ -1,10 +1,14 @@
 """Counts what the runtime does in a block."""
 
 import contextlib
+import os
+import tempfile
+from unittest import mock
 
 import torch
 
-import torch_tpu  # noqa: F401
+from torch_tpu import runtime
+from torch_tpu.runtime import events
 
 
 @contextlib.contextmanager
@@ -18,3 +22,23 @@ def counting():
     yield grown
     torch.tpu.synchronize()
     grown.update({name: count - before[name] for name, count in torch.tpu.metrics().items()})
+
+
+@contextlib.contextmanager
+def compiled_sizes():
+    """Yields a list that holds, after the block, the number of ops in each program that it needs with no cache."""
+    torch.tpu.synchronize()
+    runtime.current().forget_programs()
+    sizes = []
+
+    def note(event):
+        sizes.append(sum(node.signature.ops for node in event.graph.nodes))
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TORCH_TPU_DUMP_DIR=folder),  # The disk cache is not read while programs are dumped.
+        events.subscribed(events.Compiling, note),
+    ):
+        yield sizes
+        torch.tpu.synchronize()
+    sizes.sort()
