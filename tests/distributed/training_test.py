@@ -95,9 +95,15 @@ def programs_at_depth(parallelism, layers):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
-def test_every_rank_compiles_the_same_at_8_layers_as_at_32(ranks, parallelism):
-    assert len({*ranks.run(programs_at_depth, parallelism, 8), *ranks.run(programs_at_depth, parallelism, 32)}) == 1
+def test_under_fsdp_every_rank_compiles_the_same_at_8_layers_as_at_32(ranks):
+    assert len({*ranks.run(programs_at_depth, "fsdp", 8), *ranks.run(programs_at_depth, "fsdp", 32)}) == 1
+
+
+@pytest.mark.manual
+def test_under_ddp_no_more_ops_are_compiled_at_32_layers_than_at_8(ranks):
+    """The copies between gradients and buckets are one program while they are few, and then a program a shape."""
+    for shallow, deep in zip(*(ranks.run(programs_at_depth, "ddp", layers) for layers in (8, 32)), strict=True):
+        assert sum(deep) <= sum(shallow) and max(deep) <= max(shallow)
 
 
 def train_with_checkpoints(folder, stop):
