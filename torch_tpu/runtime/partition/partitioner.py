@@ -20,7 +20,7 @@ LONG_LOOP_TURNS = 128  # More than any model has layers.
 # The cost that sharing must save in a graph with no loop of many turns: to divide it at its loops, and at its
 # components. Half of the second will do if that is most of the graph.
 _WORTH_DIVIDING_LOOPS, _WORTH_DIVIDING = 2048, 256
-_UNROLLED_COST = 128  # A launch of this much work hides its own overhead.
+_UNROLLED_COST = 64  # A launch of this much work hides its own overhead.
 _MIN_POINTWISE_LOOP = 256  # XLA fuses a shorter one into one kernel, which compiles quickly.
 _MIN_STEADY_RUN = 12  # A shorter run of unchanged nodes is not worth a launch of its own.
 _LARGE_RUN, _LARGE_BYTES = 64, 1 << 20
