@@ -1,7 +1,6 @@
 """Transformers' generate() on a pretrained model, with its default cache and with a static one."""
 
 import copy
-import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,15 +8,11 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList
 
 from tools.benchmarks.measure import Row, counted, interleaved, seconds, tpu
+from torch_tpu.runtime import events
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 32
 WHOLE_MODEL_OPS = 500  # Its forward pass has over a thousand, and one layer has under a hundred.
-
-
-def whole_model_compiles() -> int:
-    found = re.findall(r"compile(?: \((\d+) times\))?: (\d+) ops", tpu.explain())
-    return sum(int(times or 1) for times, ops in found if int(ops) >= WHOLE_MODEL_OPS)
 
 
 def rows() -> Iterator[Row]:
@@ -39,9 +34,11 @@ def rows() -> Iterator[Row]:
     def check(**options: Any) -> None:
         assert generate(on_tpu, **options) == expected, "The tokens are not the CPU's."
 
-    cold = seconds(check)
+    sizes: list[int] = []
+    with events.subscribed(events.Compiling, lambda event: sizes.append(len(event.graph.nodes))):
+        cold = seconds(check)
     yield Row("32 tokens, default cache, cold: compiles", tpu.metrics()["compiles"], "", limit=120)
-    yield Row("the same: compiles of the whole model", whole_model_compiles(), "", limit=4)
+    yield Row("the same: compiles of the whole model", sum(size >= WHOLE_MODEL_OPS for size in sizes), "", limit=4)
     yield Row("the same: time", cold, "s")
     check()
     times = interleaved(3, ours=check, cpu=lambda: generate(on_cpu))
