@@ -160,15 +160,16 @@ class Graph:
         inputs: list[View] = []
         results: list[View] = []
         at_operand = at_int = at_float = 0
+        span = functools.lru_cache(8)(range)  # A long graph's nodes share their empty ranges.
         for signature, again in zip(signatures, recomputed, strict=True):
-            operands = references[at_operand : at_operand + len(signature.operands)]
+            operands = tuple(references[at_operand : at_operand + len(signature.operands)])
             for reference, view in zip(operands, signature.operands, strict=True):
                 if reference == ~len(inputs):
                     inputs.append(view)
             offsets = range(at_int, at_int + len(operands))
-            scalars = range(offsets.stop, offsets.stop + signature.int_count)
-            random = range(scalars.stop, scalars.stop + (2 if signature.draws else 0))
-            numbers = range(at_float, at_float + signature.float_count)
+            scalars = span(offsets.stop, offsets.stop + signature.int_count)
+            random = span(scalars.stop, scalars.stop + (2 if signature.draws else 0))
+            numbers = span(at_float, at_float + signature.float_count)
             made = range(len(results), len(results) + len(signature.results))
             nodes.append(Node(signature, operands, made, offsets, scalars, random, numbers, bool(again)))
             results += signature.results

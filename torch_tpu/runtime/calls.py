@@ -137,7 +137,7 @@ class Calls:
         return np.frombuffer(recorded + self.inlined.float_constants.tobytes())[self.inlined.float_sources]
 
     @staticmethod
-    def _indices(step: Step, dtype: str) -> list[int]:
+    def _indices(step: Step, dtype: str) -> Sequence[int]:
         if dtype == "int64":
             return [step.part.ints[i] for i in step.choice.variant.runtime_ints]
         return step.part.floats if dtype in step.program.interface.float_dtypes else []

@@ -90,8 +90,11 @@ class Scheduler:
     def choose_end(self, graph: _C.Graph) -> int:
         def choose() -> int:
             partitioner = Partitioner(recorded := read_graph(graph))
-            at_node_limit = graph.reason is _C.CutReason.NODE_LIMIT
-            return partitioner.end_of_last_turn() or (partitioner.landmark() if at_node_limit else len(recorded.nodes))
+            loop = partitioner.final_loop()
+            if graph.reason is _C.CutReason.MEMORY_LIMIT:
+                return loop.stop if loop else len(recorded.nodes)
+            # What precedes the loop goes alone, so that its turns make the same large graph however it was entered.
+            return (loop.start or loop.stop) if loop else partitioner.landmark()
 
         return self._ends.get_or_make((graph.shapes, graph.reason), choose)
 

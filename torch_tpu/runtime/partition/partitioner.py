@@ -74,10 +74,10 @@ class Partitioner:
         """For whole programs: divides only a loop of at least so many turns, which would never finish compiling."""
         return self._parts([piece.nodes for piece in self._at_loops(self._all, lambda loop: loop.turns >= turns)])
 
-    def end_of_last_turn(self) -> int | None:
-        """Where the last whole turn ends, if the graph ends in a loop."""
+    def final_loop(self) -> Loop | None:
+        """The loop that the graph ends in, if it does."""
         loop = find_loop(self._graph, self._all, self._symbols, self._costs)
-        return loop.stop if loop and len(self._all) - loop.stop < loop.period else None
+        return loop if loop and len(self._all) - loop.stop < loop.period else None
 
     def landmark(self) -> int:
         """The place whose preceding nodes have the least hash: the same in each turn of a loop too long to be seen."""
