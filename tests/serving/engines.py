@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -47,12 +48,20 @@ class Engine:
     name: str
 
     def __init__(self):
-        self.python = Path(os.environ[f"SERVING_ENV_{self.name.upper()}"], "bin", "python")
+        environment = Path(os.environ[f"SERVING_ENV_{self.name.upper()}"])
+        self.python = environment / "bin/python"
+        # The engine imports this checkout's Python, but the environment's extension, which fits the engine's torch.
+        self._imports = tempfile.TemporaryDirectory()
+        package, imports = Path(torch_tpu.__file__).parent, Path(self._imports.name)
+        shutil.copytree(package, imports / "torch_tpu", ignore=shutil.ignore_patterns("*.so"))
+        for file in package.parent.glob("_torch_tpu_*.py"):
+            shutil.copy(file, imports)
+        for file in environment.glob("lib/*/site-packages/torch_tpu/*.so"):
+            (imports / "torch_tpu" / file.name).symlink_to(file)
 
     @contextlib.contextmanager
     def _process(self, arguments, log, **variables):
-        # This checkout's package comes before the one in the environment, and nothing else of ours does.
-        variables = os.environ | LOOPBACK | {"PYTHONPATH": str(Path(torch_tpu.__file__).parents[1])} | variables
+        variables = os.environ | LOOPBACK | {"PYTHONPATH": self._imports.name} | variables
         command = [self.python, *map(str, arguments)]
         process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, process_group=0)
         try:

@@ -75,9 +75,11 @@ def quantize(engine, folder, form, source=MODEL, **options):
     return str(folder / "quantized"), str(folder / "plain")
 
 
-@pytest.mark.parametrize(
-    ("form", "share"), [("W8A8", 0.55), ("FP8", 0.55), ("W4A16_ASYM", 0.3), ("awq", 0.3), ("gptq", 0.3)]
-)
+# The most that a format may take of bfloat16's memory.
+SHARES = {"W8A8": 0.55, "FP8": 0.55, "fp8_blocks": 0.55, "gptq8": 0.55, "W4A16_ASYM": 0.3, "awq": 0.3, "gptq4": 0.3}
+
+
+@pytest.mark.parametrize(("form", "share"), SHARES.items())
 def test_a_quantised_checkpoint(engine, tmp_path, form, share):
     quantized, plain = quantize(engine, tmp_path, form)
     run = offline(engine, quantized, **ON_V6E)
@@ -267,16 +269,51 @@ class TestAdaptersAndTraining:
         assert server.complete(prompt, 8, adapter="all").tokens == greedy(prompt, 8, model, adapter=adapters["all"])
 
 
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_new_weights_from_tensors(engine, tmp_path):
+    """SGLang's Gemma computes with each norm's weight as it loads it."""
+    models = [save(tmp_path / str(i), "gemma2", seed=i, vocab_size=1024, **FAMILIES["gemma2"]) for i in range(3)]
+    script = """
+        import safetensors.torch, sglang
+        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+        engine = sglang.Engine(model_path=given["models"][0], dtype="float32", max_running_requests=4,
+                               chunked_prefill_size=16, max_total_tokens=1024, context_length=128)
+        traces = lambda: engine.get_server_info()["internal_states"][0]["tpu_metrics"]["traces"]
+        before, result = traces(), []
+        first, second = (list(safetensors.torch.load_file(f"{x}/model.safetensors").items()) for x in given["models"][1:])
+        misshapen = first + [("model.norm.weight", first[0][1])]
+        for tensors, form in (first, None), (second, "flattened_bucket"), (misshapen, None):
+            if form:
+                bucket = FlattenedTensorBucket(named_tensors=tensors)
+                payload = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
+                tensors = [sglang.srt.utils.MultiprocessingSerializer.serialize(payload)]
+            outcome = engine.update_weights_from_tensor(tensors, load_format=form)
+            sampling = dict(temperature=0, max_new_tokens=8, ignore_eos=True)
+            result.append([*outcome, engine.generate(input_ids=given["prompt"], sampling_params=sampling)["output_ids"]])
+        assert traces() == before
+    """
+    prompt = SHORT_PROMPTS[3]
+    first, second, refused = engine.run(script, {"models": models, "prompt": prompt}, **QUICK | ON_V6E)
+    expected = [greedy(prompt, 8, model) for model in models]
+    assert len(set(map(tuple, expected))) == 3
+    assert [(x[0], x[2]) for x in (first, second, refused)] == [(True, expected[1]), (True, expected[2]), (False, expected[2])]
+    assert "No weight was changed" in refused[1]
+
+
+@pytest.mark.parametrize("encoder", ["clip", "siglip"])
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
-def test_llava_sees_images(engine, tmp_path):
+def test_llava_sees_images(engine, encoder, tmp_path):
     torch.manual_seed(0)
     words = copy.deepcopy(tokenizer())
     words.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8, "num_hidden_layers": 3}
+    has_class_token = encoder == "clip"
+    strategy = {"vision_feature_select_strategy": "default" if has_class_token else "full"}
+    vision = {"model_type": f"{encoder}_vision_model", "image_size": 32, "patch_size": 8, "num_hidden_layers": 3}
     vision |= {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     text = SIZES | {"model_type": "llama", "vocab_size": len(words), "architectures": ["LlamaForCausalLM"]}
     config = transformers.LlavaConfig(
-        vision_config=vision, text_config=text, image_token_index=len(words) - 1, image_seq_length=16
+        vision_config=vision, text_config=text, image_token_index=len(words) - 1, image_seq_length=16, **strategy
     )
     model = transformers.LlavaForConditionalGeneration(config).eval()
     model.save_pretrained(tmp_path)
@@ -285,9 +322,12 @@ def test_llava_sees_images(engine, tmp_path):
     save_file(
         {name.replace("vision_tower.", "vision_tower.vision_model."): x.clone() for name, x in saved.items()}, file
     )
-    pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    if encoder == "clip":
+        pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    else:
+        pictures = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
     processor = transformers.LlavaProcessor(
-        pictures, words, patch_size=8, vision_feature_select_strategy="default", num_additional_image_tokens=1
+        pictures, words, patch_size=8, num_additional_image_tokens=int(has_class_token), **strategy
     )
     processor.save_pretrained(tmp_path)
     images = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)

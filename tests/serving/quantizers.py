@@ -1,8 +1,10 @@
 """Quantises a model with each format's own library, and also saves the same weights dequantised.
 
-It runs in an engine's environment, which has compressed-tensors. SERVING_QUANTIZERS is a folder with the other two.
+It runs in an engine's environment, which has compressed-tensors and Transformers. SERVING_QUANTIZERS is a folder with
+AutoAWQ and AutoGPTQ.
 """
 
+import functools
 import os
 import sys
 import types
@@ -22,13 +24,13 @@ def _without_init(*packages):
         module.__path__ = [str(Path(os.environ["SERVING_QUANTIZERS"], *name.split(".")))]
 
 
-def _ranges(weight):
-    """Rounds to the nearest of 16 values that span each group, with zero among them."""
+def _ranges(weight, top=15):
+    """Rounds to the nearest of `top` + 1 values that span each group, with zero among them."""
     groups = weight.unflatten(1, (-1, GROUP))
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
-    scales = ((high - low) / 15).half().float()
-    zeros = (-low / scales).round().clamp(0, 15)
-    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15)
+    scales = ((high - low) / top).half().float()
+    zeros = (-low / scales).round().clamp(0, top)
+    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, top)
     return ((codes - zeros[..., None]) * scales[..., None]).flatten(1), scales, zeros
 
 
@@ -45,24 +47,40 @@ def awq(linears):
     return config, {name: pack(linear).state_dict() for name, linear in linears.items()}
 
 
-def gptq(linears):
+def gptq(linears, bits):
     """With its columns in groups out of order, as `desc_act` leaves them."""
     _without_init("auto_gptq", "auto_gptq.nn_modules", "auto_gptq.nn_modules.qlinear")
     from auto_gptq.nn_modules.qlinear.qlinear_cuda import QuantLinear
 
+    top = 2**bits - 1
+
     def pack(linear):
         order = torch.randperm(linear.in_features)
-        linear.weight.data[:, order], scales, zeros = _ranges(linear.weight.data[:, order])
-        packed = QuantLinear(4, GROUP, linear.in_features, linear.out_features, True)
+        linear.weight.data[:, order], scales, zeros = _ranges(linear.weight.data[:, order], top)
+        packed = QuantLinear(bits, GROUP, linear.in_features, linear.out_features, True)
         zeros = zeros.clamp(min=1)  # The packer stores one less, and so cannot hold a zero point of 0.
         groups = order.argsort() // GROUP
-        codes = ((linear.weight.data / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 15)
+        codes = ((linear.weight.data / scales[:, groups]).round() + zeros[:, groups]).clamp(0, top)
         linear.weight.data = (codes - zeros[:, groups]) * scales[:, groups]
         packed.pack(linear, scales, zeros, groups.int())
         return packed.state_dict() | {"scales": packed.scales.half()}
 
-    config = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True, "sym": False}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": GROUP, "desc_act": True, "sym": False}
     return config, {name: pack(linear) for name, linear in linears.items()}
+
+
+def fp8_blocks(linears):
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    config = transformers.FineGrainedFP8Config(weight_block_size=(GROUP, GROUP))
+    quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
+
+    def pack(linear):
+        state = {name[2:]: x for name, x in quantizer.convert({"x.weight": linear.weight.data}).items()}
+        linear.weight.data = state["weight"].float() * state["weight_scale_inv"].kron(torch.ones(GROUP, GROUP))
+        return state
+
+    return config.to_dict(), {name: pack(linear) for name, linear in linears.items()}
 
 
 def compressed(linears, preset):
@@ -95,12 +113,20 @@ def compressed(linears, preset):
     return config.model_dump(mode="json"), {name: pack(linear) for name, linear in linears.items()}
 
 
+FORMS = {
+    "awq": awq,
+    "gptq4": functools.partial(gptq, bits=4),
+    "gptq8": functools.partial(gptq, bits=8),
+    "fp8_blocks": fp8_blocks,
+}  # Any other name is a preset of compressed-tensors.
+
+
 def make(source, layers, form, folder, cache_scales=None):
     """Writes `folder`/quantized and `folder`/plain, from the first layers of a model."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, num_hidden_layers=layers)
     linears = {name: x for name, x in model.model.named_modules(prefix="model") if isinstance(x, torch.nn.Linear)}
-    config, states = {"awq": awq, "gptq": gptq}.get(form, lambda linears: compressed(linears, form))(linears)
+    config, states = FORMS[form](linears) if form in FORMS else compressed(linears, form)
     model.save_pretrained(f"{folder}/plain")
     tensors = {name: x.data for name, x in model.named_parameters() if name.removesuffix(".weight") not in linears}
     tensors |= {f"{name}.{word}": x.contiguous() for name, state in states.items() for word, x in state.items()}

@@ -55,7 +55,7 @@ def save(folder, kind, seed=0, **sizes):
     config = transformers.AutoConfig.for_model(kind, **{"vocab_size": len(tokenizer())} | SIZES | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith("bias") or not parameter.any():  # Gemma's norms also start at zero.
             parameter.data.normal_(0, 0.1)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -241,6 +241,28 @@ def test_weights_change_and_sleep_without_a_compile(runner):
     assert counts["compiles"] == counts["traces"] == 0
 
 
+def test_an_update_may_derive_one_weight_from_another():
+    model = torch.nn.BatchNorm1d(4).to("tpu")
+    weights = Weights(model)
+
+    def load(values):
+        model.weight.data[:] = values
+        model.running_mean.copy_(model.weight.data).add_(1).mul_(2)
+        torch.add(model.weight.data, 1, out=model.running_var)
+        model.bias.data[2:] -= model.weight.data[2:] * 3
+        model.bias.data[[1, 0]] = values[2:]
+
+    with counting() as counts:
+        with weights.updating():
+            load(torch.arange(4.0))
+        with pytest.raises(ZeroDivisionError), weights.updating():
+            load(torch.ones(4))
+            raise ZeroDivisionError
+        state = [x.tolist() for x in (model.weight, model.running_mean, model.running_var, model.bias)]
+    assert state == [[0, 1, 2, 3], [2, 4, 6, 8], [1, 2, 3, 4], [3, 2, -6, -9]]
+    assert counts["traces"] == 0
+
+
 def test_a_page_outside_the_cache_is_an_error(runner):
     with pytest.raises(IndexError, match="outside the 128"):
         runner.launch([Chunk([1], [], range(1), [128], Sampling())])

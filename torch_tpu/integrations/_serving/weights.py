@@ -5,36 +5,45 @@ Whole tensors cross between the host and the device, and all slicing is on the h
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from torch_tpu import device as tpu
+from torch_tpu._compat import OpOverload, TorchDispatchMode, pytree
 from torch_tpu.integrations._serving.program import forget_captures
 
-_WRITES = (Tensor.copy_, Tensor.fill_, Tensor.zero_, Tensor.__setitem__)
 
-
-class _WritesOnHost(TorchFunctionMode):
-    """An engine's loader writes into slices of the weights. This sends those writes to copies on the host."""
+class _OnHost(TorchDispatchMode):
+    """An engine's loader writes into slices of the weights, and derives some from others. This gives it host copies."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self._tensors = {tensor.untyped_storage(): tensor for tensor in tensors}
-        self.changed: dict[Tensor, Tensor] = {}
+        self.copies: dict[Tensor, Tensor] = {}
 
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _WRITES or args[0].is_cpu or (whole := self._tensors.get(args[0].untyped_storage())) is None:
-            return function(*args, **kwargs or {})
-        part = args[0]
-        if whole not in self.changed:
-            is_replaced = function is Tensor.copy_ and part.numel() == whole.numel()
-            self.changed[whole] = torch.empty_like(whole, device="cpu") if is_replaced else whole.cpu()
-        function(self.changed[whole].as_strided(part.shape, part.stride(), part.storage_offset()), *args[1:])
-        return part
+    def __torch_dispatch__(self, op: OpOverload, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view:
+            return op(*args, **kwargs or {})
+        if op is torch.ops.aten.copy_.default:
+            source = self._on_host(args[1]) if isinstance(args[1], Tensor) else args[1]
+            self._on_host(args[0], is_overwritten=True).copy_(source)
+            return args[0]
+        args, kwargs = pytree.tree_map_only(Tensor, self._on_host, (args, kwargs or {}))
+        if args and isinstance(args[0], Tensor) and args[0].is_cpu:  # Indexing has put its operands on the device.
+            args = args[0], *pytree.tree_map_only(Tensor, Tensor.cpu, args[1:])
+        return op(*args, **kwargs)  # Of an op that writes, the dispatcher returns the caller's own tensor.
+
+    def _on_host(self, part: Tensor, is_overwritten: bool = False) -> Tensor:
+        if part.is_cpu or (whole := self._tensors.get(part.untyped_storage())) is None:
+            return part
+        if whole not in self.copies:
+            is_replaced = is_overwritten and part.nbytes == whole.nbytes
+            self.copies[whole] = torch.empty_like(whole, device="cpu") if is_replaced else whole.cpu()
+        storage = self.copies[whole].untyped_storage()
+        return part.new_empty(0, device="cpu").set_(storage, part.storage_offset(), part.shape, part.stride())
 
 
 class Weights:
@@ -50,9 +59,9 @@ class Weights:
         """Around a call of the model's `load_weights`. If that raises, no weight has changed."""
         if self._away:
             raise RuntimeError("The weights are not on the device. Wake the engine before updating them.")
-        with torch.no_grad(), _WritesOnHost(self._tensors) as writes:
+        with torch.no_grad(), _OnHost(self._tensors) as host:
             yield
-        for tensor, values in writes.changed.items():
+        for tensor, values in host.copies.items():
             tensor.copy_(values)
         tpu.synchronize()
 
