@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils import _pytree as pytree
 
-from tests.opinfo.entries import CHECKS, ENTRIES, arguments, samples, tensors_in
+from tests.opinfo.entries import CHECKS, ENTRIES, UNINITIALIZED, arguments, samples, tensors_in
 from tests.opinfo.exceptions import INVARIANTS, TOLERANCES
 from tests.opinfo.tolerance import tolerances
 from tests.support import padding
@@ -85,7 +85,7 @@ def _cases(name, check):
             expected = _call(name, check, sample, "cpu")()
         except Exception:
             continue
-        is_random = ENTRIES[name].has_nondeterministic_output or not torch.equal(state, torch.get_rng_state())
+        is_random = name in UNINITIALIZED or not torch.equal(state, torch.get_rng_state())
         yield _Case(number, sample, expected, name in INVARIANTS or not is_random)
 
 

@@ -10,6 +10,8 @@ from torch.utils import _pytree as pytree
 # The jiterator compiles CUDA source, and has nothing to run on the CPU.
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db if "jiterator" not in entry.name}
 
+UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+
 # The checks seed for themselves, and Dynamo cannot trace this wrapper.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
