@@ -13,7 +13,7 @@ from torch.distributed import ReduceOp
 
 from tests.support.counting import counting
 from tests.support.gloo_parity import SIZE, assert_matches_gloo
-from tests.support.versions import functional_all_gather, functional_reduce_scatter, since
+from tests.support.versions import TORCH, functional_all_gather, functional_reduce_scatter, since
 from torch_tpu._compat.collectives import all_gather_single, reduce_scatter_single
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
@@ -195,7 +195,7 @@ def functional_forms(x):
     world = dist.group.WORLD
     results = [
         functional.all_reduce(x * 2, "sum", world),
-        functional_all_gather(x, 1, world),
+        functional_all_gather(x, 1 if TORCH >= (2, 13) else 0, world),  # Dynamo in 2.12 traces only dimension 0.
         functional_reduce_scatter(x, "max", 0, world),
         functional.broadcast(x, 2, world),
         *functional.all_reduce_coalesced([x, x[0]], "min", world),

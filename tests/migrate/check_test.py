@@ -166,7 +166,7 @@ def test_doctor_passes_this_installation():
     report = report_of("doctor")
 
     assert report["findings"] == []
-    assert report["versions"]["torch"] == torch.__version__ and report["device"]["count"] >= 1
+    assert report["versions"]["torch"] == version("torch") and report["device"]["count"] >= 1
 
 
 def test_doctor_explains_what_keeps_the_package_from_loading(tmp_path):
