@@ -60,8 +60,9 @@ def test_the_cpus_generator_and_state_are_refused():
         torch.tpu.set_rng_state(torch.get_rng_state())
 
 
-def test_fork_rng_restores_the_stream():
-    with torch.random.fork_rng(devices=[0], device_type="tpu"):
+@pytest.mark.parametrize("options", [{"device_type": "tpu"}, {}])
+def test_fork_rng_restores_the_stream(options):
+    with torch.random.fork_rng(devices=[0], **options):
         inside = torch.rand(8, device="tpu")
     assert_close(torch.rand(8, device="tpu"), inside)
 

@@ -14,6 +14,7 @@ _PATCHES = {
     "torch.export.exported_program": "decomposing",
     "torch.multiprocessing.reductions": "sharing",
     "torch.nn.parallel": "data_parallel",
+    "torch.random": "fork_rng",
     "torch.utils.benchmark": "benchmark",
 }
 
