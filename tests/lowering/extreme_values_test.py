@@ -66,6 +66,15 @@ def test_powers_of_the_base_are_exact():
     assert_equals_cpu(program, torch.arange(-100.0, 100), 10 ** torch.arange(10.0))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_ldexp_by_powers_that_are_out_of_range(dtype):
+    def program(x, n):
+        return x.ldexp(n), x.ldexp(n[1]), x.expand(6, -1).clone().ldexp_(n), x[3].ldexp(n), x.ldexp(n.sign().float())
+
+    x = torch.tensor([2.0**-100, 0, -(2.0**100), 3, torch.inf, torch.nan]).to(dtype)
+    assert_equals_cpu(program, x, torch.tensor([[200], [-200], [2], [-1], [5000], [-5000]]))
+
+
 def test_division_by_a_whole_number_is_exact():
     def program(x):
         return (

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.opinfo.entries import CHECKS, ENTRIES, applies
 from tests.opinfo.exceptions import INVARIANTS, TOLERANCES
 from tests.opinfo.sweep import read_results
 from tests.support.process import environment
+from tests.support.versions import TORCH
 
 JOBS = [(name, check) for name in ENTRIES for check in CHECKS if applies(name, check)]
 GAPS = coverage.read_gaps()
@@ -34,6 +36,10 @@ AVX2 = {
     "OPENBLAS_CORETYPE": "Haswell",
     "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
 }
+LOCK = (Path(__file__).parents[2] / "third_party/python/requirements_lock.txt").read_text()
+with_the_locked_torch = pytest.mark.skipif(
+    "\ntorch=={}.{}.".format(*TORCH) not in LOCK, reason="Each release of torch has other entries."
+)
 
 
 def expected_outcome(job):
@@ -93,6 +99,7 @@ def test_nothing_listed_is_wrong_or_crashes():
     assert {gap.kind for gap in GAPS.values()} <= set(coverage.KINDS)
 
 
+@with_the_locked_torch
 def test_the_list_and_the_exceptions_name_what_exists():
     assert set(GAPS) | MISS_WITH_AVX512 <= set(JOBS)
     assert set(INVARIANTS) <= set(ENTRIES)
@@ -100,6 +107,7 @@ def test_the_list_and_the_exceptions_name_what_exists():
     assert excepted <= set(JOBS)
 
 
+@with_the_locked_torch
 def test_the_docs_tables_come_from_the_list():
     page = coverage.PAGE.read_text()
     assert page == coverage.with_current_tables(page), "Run: python -m tests.opinfo.coverage"

@@ -274,14 +274,15 @@ def test_new_weights_from_tensors(engine, tmp_path):
     """SGLang's Gemma computes with each norm's weight as it loads it."""
     models = [save(tmp_path / str(i), "gemma2", seed=i, vocab_size=1024, **FAMILIES["gemma2"]) for i in range(3)]
     script = """
-        import safetensors.torch, sglang
+        import sglang
+        from safetensors.torch import load_file
         from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
         engine = sglang.Engine(model_path=given["models"][0], dtype="float32", max_running_requests=4,
                                chunked_prefill_size=16, max_total_tokens=1024, context_length=128)
         traces = lambda: engine.get_server_info()["internal_states"][0]["tpu_metrics"]["traces"]
         before, result = traces(), []
-        first, second = (list(safetensors.torch.load_file(f"{x}/model.safetensors").items()) for x in given["models"][1:])
+        first, second = (list(load_file(f"{x}/model.safetensors").items()) for x in given["models"][1:])
         misshapen = first + [("model.norm.weight", first[0][1])]
         for tensors, form in (first, None), (second, "flattened_bucket"), (misshapen, None):
             if form:
@@ -290,14 +291,19 @@ def test_new_weights_from_tensors(engine, tmp_path):
                 tensors = [sglang.srt.utils.MultiprocessingSerializer.serialize(payload)]
             outcome = engine.update_weights_from_tensor(tensors, load_format=form)
             sampling = dict(temperature=0, max_new_tokens=8, ignore_eos=True)
-            result.append([*outcome, engine.generate(input_ids=given["prompt"], sampling_params=sampling)["output_ids"]])
+            reply = engine.generate(input_ids=given["prompt"], sampling_params=sampling)
+            result.append([*outcome, reply["output_ids"]])
         assert traces() == before
     """
     prompt = SHORT_PROMPTS[3]
     first, second, refused = engine.run(script, {"models": models, "prompt": prompt}, **QUICK | ON_V6E)
     expected = [greedy(prompt, 8, model) for model in models]
     assert len(set(map(tuple, expected))) == 3
-    assert [(x[0], x[2]) for x in (first, second, refused)] == [(True, expected[1]), (True, expected[2]), (False, expected[2])]
+    assert [(x[0], x[2]) for x in (first, second, refused)] == [
+        (True, expected[1]),
+        (True, expected[2]),
+        (False, expected[2]),
+    ]
     assert "No weight was changed" in refused[1]
 
 

@@ -10,6 +10,9 @@ def _if_present(name: str) -> tuple[OpOverloadPacket, ...]:
     return (getattr(torch.ops.aten, name),) if hasattr(torch.ops.aten, name) else ()
 
 
+# Since 2.13.
+FLOAT8_E4M3FN_SATURATES = numbers(torch.__version__) >= (2, 13)  # Before, a number out of its range becomes NaN.
+
 # Until 2.13.
 CHOLESKY = _if_present("cholesky")
 

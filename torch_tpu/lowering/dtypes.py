@@ -8,6 +8,8 @@ import torch
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from torch_tpu._compat.aten import FLOAT8_E4M3FN_SATURATES
+
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128 "
     "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
@@ -57,7 +59,7 @@ def convert(value: ArrayLike, dtype: DTypeLike) -> Array:
             x = x.astype(jnp.float32)  # The CPU rounds twice, through float32.
         elif dtype == jnp.complex128:  # The TPU compiler has no such conversion, and aborts.
             return lax.complex(x.real.astype(jnp.float64), x.imag.astype(jnp.float64))
-        if dtype == jnp.float8_e4m3fn:
+        if dtype == jnp.float8_e4m3fn and FLOAT8_E4M3FN_SATURATES:
             x = jnp.clip(x, -448, 448)  # The CPU saturates where XLA gives NaN.
         elif dtype == jnp.float8_e8m0fnu:  # The CPU drops the sign, and gives the least value for 0.
             return jnp.where(x == 0, lax.bitcast_convert_type(jnp.uint8(0), dtype), jnp.abs(x).astype(dtype))

@@ -9,7 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_tpu.lowering.dtypes import convert, is_complex, is_exact, widen
-from torch_tpu.lowering.registry import Promotion, Scalar, aten, rule, rules
+from torch_tpu.lowering.registry import Promotion, Scalar, aten, kernel, rule, rules
 
 
 def _logarithm(base: int) -> Callable[[Array], Array]:
@@ -160,3 +160,25 @@ def frexp(x: Array) -> tuple[Array, Array]:
     mantissa = (bits ^ magnitude) | (half << info.nmant) | (normal & ((1 << info.nmant) - 1))
     is_kept = (magnitude == 0) | ~jnp.isfinite(x)
     return lax.bitcast_convert_type(jnp.where(is_kept, bits, mantissa), x.dtype), jnp.where(is_kept, 0, exponent)
+
+
+def _scales_by_whole_powers(x: torch.Tensor, exponent: torch.Tensor) -> bool:
+    return x.is_floating_point() and not (exponent.is_floating_point() or exponent.is_complex())
+
+
+@rule(aten.ldexp.Tensor, when=_scales_by_whole_powers)
+def ldexp(x: Array, exponent: Array) -> Array:
+    """In three steps, since the whole power can be out of range where the product is not."""
+    x = widen(x)
+    most = -3 * jnp.finfo(x.dtype).minexp
+    exponent = jnp.clip(exponent.astype(jnp.int64), -most, most).astype(jnp.int32)
+    for step in range(3):
+        # The barrier keeps XLA from multiplying the powers first.
+        x = lax.optimization_barrier(x * jnp.power(2, ((exponent + step) // 3).astype(x.dtype)))
+    return x
+
+
+@kernel(aten.ldexp.out)
+def ldexp_out(x: torch.Tensor, exponent: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """PyTorch's composite kernel, which `ldexp_` also calls, would go round the rule. `mul` checks and fills `out`."""
+    return torch.mul(torch.ldexp(x, exponent), 1, out=out)
