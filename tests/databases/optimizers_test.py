@@ -25,10 +25,12 @@ def train(entry, options, device):
     parameters = [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in shapes]
     optimizer = entry.optim_cls(parameters, **copy.deepcopy(options))
     goals = []
+    # A line search would follow a loss with no maximum until it overflows.
+    sign = -1 if entry.step_requires_closure and options.get("maximize") else 1
 
     def closure():
         optimizer.zero_grad()
-        loss = sum((x - goal).square().sum() for x, goal in zip(parameters, goals, strict=True))
+        loss = sign * sum((x - goal).square().sum() for x, goal in zip(parameters, goals, strict=True))
         loss.backward()
         return loss
 

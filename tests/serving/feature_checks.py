@@ -289,7 +289,9 @@ def test_new_weights_from_tensors(engine, tmp_path):
                 bucket = FlattenedTensorBucket(named_tensors=tensors)
                 payload = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
                 tensors = [sglang.srt.utils.MultiprocessingSerializer.serialize(payload)]
+            engine.begin_weight_update()
             outcome = engine.update_weights_from_tensor(tensors, load_format=form)
+            engine.end_weight_update()
             sampling = dict(temperature=0, max_new_tokens=8, ignore_eos=True)
             reply = engine.generate(input_ids=given["prompt"], sampling_params=sampling)
             result.append([*outcome, reply["output_ids"]])
@@ -299,6 +301,7 @@ def test_new_weights_from_tensors(engine, tmp_path):
     first, second, refused = engine.run(script, {"models": models, "prompt": prompt}, **QUICK | ON_V6E)
     expected = [greedy(prompt, 8, model) for model in models]
     assert len(set(map(tuple, expected))) == 3
+    assert first[0] and second[0], (first, second)
     assert [(x[0], x[2]) for x in (first, second, refused)] == [
         (True, expected[1]),
         (True, expected[2]),

@@ -168,13 +168,16 @@ class Compiler:
             ranks = self._client.hosts if len(self._client.hosts) > 1 else ()
             shardings = pjrt.output_shardings(executable, grid)
         interface = Interface(lowered.float_dtypes, lowered.checks, lowered.check_nodes, *sizes, ranks, shardings)
-        if self._disk.enabled and (code := self._serialize(executable)) is not None:
+        if self._disk.enabled and (code := self._serialize(executable, lowered.ranks)) is not None:
             self._disk.store(key, interface.to_bytes(), code)
+        if executable and self._client.edits_code(lowered.ranks):
+            edited = self._client.serialize(executable, lowered.ranks)
+            executable = self._client.deserialize(edited, device, options, lowered.ranks)
         return Program(interface, executable)
 
-    def _serialize(self, executable: pjrt.Executable | None) -> bytes | None:
+    def _serialize(self, executable: pjrt.Executable | None, ranks: tuple[int, ...]) -> bytes | None:
         try:
-            return self._client.serialize(executable) if executable else b""
+            return self._client.serialize(executable, ranks) if executable else b""
         except RuntimeError:  # Not every plugin can, nor every program.
             return None
 

@@ -241,11 +241,7 @@ class Client:
     def compile(self, module: Any, device: int, options: Mapping[str, Any], ranks: Sequence[int] = ()) -> Executable:
         """`ranks` are those that run the program together, if it has collectives."""
         is_tupled = _is_tupled(module, self.target)
-        placement = self._placement(device, ranks, options, is_tupled)
-        executable = self._client.compile_and_load(module, *placement)
-        if ranks and self.target.platform == "cpu" and gloo_tags.TAGS_BY_INSTRUCTION:
-            code = gloo_tags.tag_in_order(self._client.serialize_executable(executable))
-            executable = self._client.deserialize_executable(code, *placement)
+        executable = self._client.compile_and_load(module, *self._placement(device, ranks, options, is_tupled))
         (self._tupled.add if is_tupled else self._tupled.discard)(id(executable))
         return executable
 
@@ -253,9 +249,18 @@ class Client:
         """What a program is launched through."""
         return executable
 
-    def serialize(self, executable: Executable) -> bytes:
-        """The first byte says whether the arguments are a tuple, which loading must be told again."""
-        return bytes([id(executable) in self._tupled]) + self._client.serialize_executable(executable)
+    def edits_code(self, ranks: Sequence[int]) -> bool:
+        """Whether `serialize` edits a program of these ranks, so that it must be loaded from the result to run."""
+        return bool(ranks) and self.target.platform == "cpu" and gloo_tags.TAGS_BY_INSTRUCTION
+
+    def serialize(self, executable: Executable, ranks: Sequence[int] = ()) -> bytes:
+        """Of what `compile` returned: XLA:CPU leaves the kernels out of an executable that it has loaded.
+
+        The first byte says whether the arguments are a tuple, which loading must be told again.
+        """
+        code = self._client.serialize_executable(executable)
+        code = gloo_tags.tag_in_order(code) if self.edits_code(ranks) else code
+        return bytes([id(executable) in self._tupled]) + code
 
     def deserialize(
         self, code: bytes, device: int, options: Mapping[str, Any], ranks: Sequence[int] = ()

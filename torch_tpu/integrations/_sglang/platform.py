@@ -1,5 +1,6 @@
 """What SGLang asks of the hardware, in any of its processes. Only the scheduler's may start the device."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
@@ -49,6 +50,12 @@ def _nothing(*_: Any, **__: Any) -> None:
     pass
 
 
+def _verify_quantization(verify: Callable[[Any], None], model: Any) -> None:
+    """SGLang knows only the formats that it has kernels for. We read those that `quantization_config` names."""
+    if not options.quantization_of(model):
+        verify(model)
+
+
 def _check_request(error: str | None, request: Any, *_: Any) -> str | None:
     return error or options.request_error(request, TpuPlatform.vocabulary) or None
 
@@ -64,6 +71,7 @@ _HOOKS = {
     f"{_SCHEDULER}.init_weight_updater": (HookType.BEFORE, _lend_memory_saver),
     f"{_SCHEDULER}.get_internal_state": (HookType.AFTER, _add_metrics),
     "managers.scheduler.validate_input_length": (HookType.AFTER, _check_request),
+    "configs.model_config.ModelConfig._verify_quantization": (HookType.AROUND, _verify_quantization),
     "distributed.bootstrap.init_parallel_runtime": (HookType.BEFORE, _take_chip),
     "mem_cache.allocation.assign_req_to_token_pool_func": (HookType.REPLACE, _assign_slots),
     "arg_groups.speculative_hook._handle_ngram": (HookType.REPLACE, _nothing),  # It knows only its own devices.
