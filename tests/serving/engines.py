@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,7 +16,7 @@ from pathlib import Path
 import psutil
 import requests
 
-import torch_tpu
+from tools.engine_imports import stage_checkout
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -50,19 +49,13 @@ class Engine:
     def __init__(self):
         environment = Path(os.environ[f"SERVING_ENV_{self.name.upper()}"])
         self.python = environment / "bin/python"
-        # The engine imports this checkout's Python, but the environment's extension, which fits the engine's torch.
         self._imports = tempfile.TemporaryDirectory()
-        package, imports = Path(torch_tpu.__file__).parent, Path(self._imports.name)
-        shutil.copytree(package, imports / "torch_tpu", ignore=shutil.ignore_patterns("*.so"))
-        for file in package.parent.glob("_torch_tpu_*.py"):
-            shutil.copy(file, imports)
-        for file in environment.glob("lib/*/site-packages/torch_tpu/*.so"):
-            (imports / "torch_tpu" / file.name).symlink_to(file)
+        stage_checkout(environment, Path(self._imports.name))
 
     @contextlib.contextmanager
     def _process(self, arguments, log, **variables):
         variables = os.environ | LOOPBACK | {"PYTHONPATH": self._imports.name} | variables
-        command = [self.python, *map(str, arguments)]
+        command = [self.python, "-P", *map(str, arguments)]
         process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, process_group=0)
         try:
             yield process
@@ -117,6 +110,7 @@ class Engine:
 class Vllm(Engine):
     name = "vllm"
     penalizes_prompt = True
+    reports_every_rank = True
     TWO_RANKS = {"tensor_parallel_size": 2}
     ADAPTERS = {"enable_lora": True, "max_lora_rank": 8}
     DRAFTS = {
@@ -224,6 +218,7 @@ class Vllm(Engine):
 class Sglang(Engine):
     name = "sglang"
     penalizes_prompt = False
+    reports_every_rank = False
     TWO_RANKS = {"tp_size": 2}
     ADAPTERS = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"]}
     DRAFTS = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4}

@@ -23,7 +23,8 @@ import requests
 import torch
 import transformers
 
-import torch_tpu
+import torch_tpu  # noqa: F401 (it registers the device)
+from tools.engine_imports import stage_checkout
 
 REQUESTS, LONGEST_PROMPT, LONGEST_REPLY, SHORTEST = 32, 128, 64, 8
 TARGET = 2
@@ -96,8 +97,8 @@ def measure(serve: Serve, rounds: int, warm_up: int) -> Figures:
 
 
 @contextlib.contextmanager
-def server(folder: Path, engine: str, model: str, dtype: str, probe: Path) -> Iterator[Serve]:
-    """It starts cold, with no disk cache, and prints how long that took."""
+def server(folder: Path, engine: str, model: str, dtype: str, scratch: Path) -> Iterator[Serve]:
+    """It starts cold, with no disk cache, and prints how long that took. `scratch` has the staged checkout."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -123,10 +124,10 @@ def server(folder: Path, engine: str, model: str, dtype: str, probe: Path) -> It
         return False
 
     command = f"{COMMANDS[engine]} --dtype {dtype} --host 127.0.0.1 --port {port}".split()
-    command = [str(folder / "bin" / "python"), *(word.format(model=model) for word in command)]
-    path = f"{Path(torch_tpu.__file__).parents[1]}:{Path(__file__).with_name('probe')}"
+    command = [str(folder / "bin" / "python"), "-P", *(word.format(model=model) for word in command)]
+    path = f"{scratch}:{Path(__file__).with_name('probe')}"
     variables = os.environ | LOOPBACK | NO_REPORTS
-    variables |= {"PYTHONPATH": path, "SERVING_PROBE": str(probe), "TORCH_TPU_CACHE_DIR": ""}
+    variables |= {"PYTHONPATH": path, "SERVING_PROBE": str(scratch / "probe"), "TORCH_TPU_CACHE_DIR": ""}
     start, used = time.perf_counter(), cpu_seconds()
     process = subprocess.Popen(command, env=variables, stdout=sys.stderr, process_group=0)
     try:
@@ -192,17 +193,18 @@ def main() -> None:
     results, waits = {}, {}
     for folder in options.environments:  # Before this process takes the chip.
         engine = (folder / "serving_engine").read_text()
-        with tempfile.TemporaryDirectory() as scratch:
-            with server(folder, engine, options.model, options.dtype, probe := Path(scratch, "probe")) as serve:
+        with tempfile.TemporaryDirectory() as name:
+            stage_checkout(folder, scratch := Path(name))
+            with server(folder, engine, options.model, options.dtype, scratch) as serve:
                 results[engine] = measure(serve, options.rounds, 1)  # A server compiles all its programs at start-up.
-            waits[engine] = waiting_share(probe)
+            waits[engine] = waiting_share(scratch / "probe")
             if options.shallow:
                 shallow = transformers.AutoModelForCausalLM.from_pretrained(
                     options.model, num_hidden_layers=options.shallow
                 )
-                shallow.save_pretrained(scratch)
-                transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(scratch)
-                with server(folder, engine, scratch, options.dtype, probe):
+                shallow.save_pretrained(saved := str(scratch / "shallow"))
+                transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(saved)
+                with server(folder, engine, saved, options.dtype, scratch):
                     pass
     peer = measure(generate(options.model, options.dtype), options.rounds, REQUESTS)
     for name, figures in {"generate()": peer, **results}.items():
