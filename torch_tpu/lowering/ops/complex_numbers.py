@@ -10,7 +10,9 @@ from torch_tpu.lowering.registry import Template, aten, rule
 
 def _pair_meta(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a.dtype is not b.dtype or a.dtype not in (torch.float16, torch.float32, torch.float64):
-        raise RuntimeError(f"Expected both inputs to be Half, Float or Double tensors, but got {a.dtype} and {b.dtype}")
+        raise NotImplementedError(
+            f"Expected both inputs to be Half, Float or Double tensors, but got {a.dtype} and {b.dtype}"
+        )
     return torch.empty(torch.broadcast_shapes(a.shape, b.shape), dtype=a.dtype.to_complex(), device="meta")
 
 
